@@ -58,6 +58,8 @@ phases! {
     Cgroup = "coppice" "cgroup",
     /// Making the jail, and spawning the VMM in it.
     Jail = "coppice" "jail",
+    /// Fetching the pages in which a guest differs from its template, and writing them in its VMM.
+    Overlay = "coppice" "overlay",
     /// Sealing the disk's layers.
     Seal = "coppice" "seal",
     /// Packing, encrypting and storing a snapshot.
@@ -66,6 +68,8 @@ phases! {
     Report = "coppice" "report",
     /// Loading a snapshot, or booting.
     Load = "vmm" "load",
+    /// Until a VMM that waits for an overlay takes commands.
+    Start = "vmm" "start",
     Pause = "vmm" "pause",
     Resume = "vmm" "resume",
     Save = "vmm" "save",

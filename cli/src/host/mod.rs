@@ -9,6 +9,7 @@ mod doctor;
 mod egress;
 mod fence;
 mod gateway;
+mod heap;
 mod membership;
 mod monitoring;
 mod pager;
@@ -142,6 +143,7 @@ fn serve(telemetry: TelemetryConfig, role: impl Future<Output = Result<()>>) -> 
     // Each connection and each VM takes descriptors, and services start with few.
     let (_, hard_limit) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, hard_limit, hard_limit)?;
+    heap::trim_regularly()?;
     let (runtime, format) = (tokio::runtime::Runtime::new()?, telemetry.format);
     let exporter = runtime.block_on(async { telemetry.start() })?;
     let outcome = runtime.block_on(role);

@@ -224,13 +224,14 @@ impl Transaction<'_> {
             Cause::Reboot => disk_of(&sandbox.head),
             _ => sandbox.head.clone(),
         };
+        let template_memory = self.ledger.template_memory(&sandbox, &worker, start.cause());
         let kind = Some(Kind::Start(start));
         let operation = Some(Operation { id: header.revision, caller, kind });
         let failover_since = sandbox.settings.lifetime.failover.then_some(header.revision);
         let host = self.ledger.hosts.get(&worker).filter(|_| origin.machine.is_none());
         let booted_in = host.and_then(|host| host.worker.info.class.clone());
         let placement = Placement { worker, size, origin, operation, ..Placement::default() };
-        let placement = Placement { failover_since, booted_in, ..placement };
+        let placement = Placement { failover_since, booted_in, template_memory, ..placement };
         sandbox.phase = Some(Phase::Placed(placement));
         (sandbox.reason, sandbox.reschedule, sandbox.last_worker) = (None, None, None);
         self.save(&mut sandbox);

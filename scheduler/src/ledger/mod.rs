@@ -19,6 +19,7 @@ mod restored;
 mod revocations;
 mod rows;
 mod table;
+mod template_memory;
 mod templates;
 mod tenants;
 #[cfg(test)]

@@ -147,6 +147,7 @@ impl Sandbox {
             settled: placement.settled,
             operation: self.operation().map(Operation::to_wire),
             head: Some(if starting { &placement.origin } else { &self.head }.clone()),
+            template_memory: placement.template_memory.clone().filter(|_| starting).unwrap_or_default(),
             keys: Vec::new(),
             idle_suspend_s: self.settings.lifetime.idle_suspend_s,
             access: Some(Access {

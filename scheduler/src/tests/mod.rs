@@ -14,6 +14,7 @@ mod placement;
 mod reclaim;
 mod replication;
 mod restart;
+mod template_memory;
 mod templates;
 mod tenants;
 

@@ -1,5 +1,7 @@
 //! Which VMs the pager serves, and everything that a worker can do to them.
 
+mod restore;
+
 use std::{
     collections::{BTreeMap, HashMap, HashSet, VecDeque},
     ops::Range,
@@ -8,7 +10,8 @@ use std::{
     time::Duration,
 };
 
-use coppice_storage::{DataKey, ImageRef, Keyring, Store};
+use coppice_storage::{Credentials, DataKey, ImageRef, Keyring, Store};
+use futures::future::join_all;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -19,7 +22,9 @@ use crate::{
     files::{Content, DirEntry, Files},
     layers::{Layers, PAGE, Sealed},
     memory::Memory,
+    saved::Saved,
     source::Source,
+    wire::{self, SavedAttachment},
 };
 
 const MAX_NAME: usize = 128;
@@ -54,6 +59,7 @@ pub struct Attached {
 pub struct Attachments {
     pub store: Store,
     files: Arc<Files>,
+    saved: Arc<Saved>,
     state: Mutex<State>,
     /// The names that are being attached, rebased, merged or detached. Each takes one change at a
     /// time.
@@ -75,20 +81,54 @@ struct Attachment {
     keys: Mutex<Keyring>,
     memory: Option<MemoryRef>,
     disk: Arc<Disk>,
-    _entry: DirEntry,
+    entry: DirEntry,
 }
 
 /// An attachment's reference to a shared memory file.
 struct MemoryRef {
     image: ImageRef,
+    inode: u64,
     file: Arc<Memory>,
     source: Arc<Source>,
 }
 
 impl Attachments {
-    pub fn new(store: Store, files: Arc<Files>) -> Self {
-        let (state, changing, retired) = Default::default();
-        Self { store, files, state, changing, retired }
+    /// Serves what the last server did, under the same names and inodes.
+    pub async fn recover(store: Store, files: Arc<Files>, saved: Arc<Saved>) -> Arc<Self> {
+        let (last, (state, changing, retired)) = (saved.get(), Default::default());
+        let this = Arc::new(Self { store, files, saved, state, changing, retired });
+        if let Some(credentials) = last.credentials
+            && let Err(error) = this.set_credentials(credentials.variables)
+        {
+            tracing::warn!(%error, "cannot use the last server's credentials for the bucket");
+        }
+        for (inode, image) in BTreeMap::from_iter(last.memories) {
+            let Ok(image) = wire::image(&image) else { continue };
+            let mut state = this.state.lock();
+            state.memories.insert(image.clone(), add_memory(&this.files, inode, &image));
+            state.unused.push_back(image);
+        }
+        let resume = async |(name, saved): (String, SavedAttachment)| {
+            // One VM's broken layers must not keep the others waiting. Its requests then fail.
+            if let Err(error) = this.resume(saved).await {
+                tracing::error!(vm = name, %error, "cannot take over a VM");
+                this.saved.update(|saved| drop(saved.attachments.remove(&name)));
+            }
+        };
+        join_all(last.attachments.into_iter().map(resume)).await;
+        if last.retired {
+            this.retired.cancel();
+        }
+        this
+    }
+
+    async fn resume(&self, saved: SavedAttachment) -> Result<()> {
+        let attach = Attach::try_from(saved.request.unwrap_or_default())?;
+        let dir = attach.layers.clone();
+        let layers = blocking(move || Layers::resume(&dir, saved.open_layer)).await;
+        let layers = layers.map_err(Error::at("open the layers in", &attach.layers))?;
+        self.insert(attach, layers, saved.disk_inode);
+        Ok(())
     }
 
     pub async fn attach(&self, attach: Attach) -> Result<Attached> {
@@ -96,13 +136,29 @@ impl Attachments {
         if let Some(paths) = self.state.lock().admit(&attach)? {
             return Ok(paths);
         }
-        let Attach { name, memory, disk, layers: dir, keys, prefetch } = attach;
-        let opened = dir.clone();
-        let layers = blocking(move || Layers::open(&opened)).await;
-        let layers = layers.map_err(Error::at("open the layers in", &dir))?;
+        let dir = attach.layers.clone();
+        let layers = blocking(move || Layers::open(&dir)).await;
+        let layers = layers.map_err(Error::at("open the layers in", &attach.layers))?;
+        let (name, disk_inode) = (attach.name.clone(), self.files.new_inode());
+        let request = Some(Attach { prefetch: Vec::new(), ..attach.clone() }.into());
+        let record = SavedAttachment { request, disk_inode, open_layer: layers.open_number() };
+        let attachment = self.insert(attach, layers, disk_inode);
+        self.saved.update(|saved| {
+            saved.attachments.insert(name, record);
+            saved
+                .memories
+                .extend(attachment.memory.iter().map(|it| (it.inode, it.image.to_bytes())));
+            saved.next_inode = self.files.new_inode();
+        });
+        Ok(attachment.paths.clone())
+    }
+
+    fn insert(&self, attach: Attach, layers: Layers, disk_inode: u64) -> Arc<Attachment> {
+        let Attach { name, memory, disk, keys, prefetch, .. } = attach;
         let keys = Keyring::from_iter(keys);
         let disk = Disk::new(disk.len(), self.source(disk, &keys), layers);
-        let entry = self.files.add(&format!("{name}.disk"), Content::Disk(disk.clone()));
+        let entry =
+            self.files.add(disk_inode, &format!("{name}.disk"), Content::Disk(disk.clone()));
 
         let mut state = self.state.lock();
         let shared = memory.map(|image| {
@@ -112,20 +168,25 @@ impl Attachments {
         });
         let (memory, memory_path) = shared.unzip();
         let paths = Attached { memory: memory_path, disk: entry.path() };
-        let keys = Mutex::new(keys);
-        let attachment = Attachment { paths: paths.clone(), keys, memory, disk, _entry: entry };
-        state.attached.insert(name, Arc::new(attachment));
-        Ok(paths)
+        let attachment =
+            Arc::new(Attachment { paths, keys: Mutex::new(keys), memory, disk, entry });
+        state.attached.insert(name, attachment.clone());
+        attachment
     }
 
     pub async fn seal(&self, name: &str) -> Result<Sealed> {
-        let disk = &self.get(name)?.disk;
-        disk.seal().await.map_err(Error::at("seal the layers in", disk.layers().dir()))
+        let attachment = self.get(name)?;
+        let dir = attachment.disk.layers().dir();
+        let sealed = attachment.disk.seal().await.map_err(Error::at("seal the layers in", dir))?;
+        // The files alone would not tell a successor: a layer with no writes has none.
+        self.save(name, &attachment, |saved| saved.open_layer = saved.open_layer.max(sealed.0 + 1));
+        Ok(sealed)
     }
 
     pub async fn rebase(&self, name: &str, base: ImageRef, through: Option<Sealed>) -> Result<()> {
         let _lock = self.lock_name(name).await;
-        let Attachment { disk, keys, .. } = &*self.get(name)?;
+        let attachment = self.get(name)?;
+        let Attachment { disk, keys, .. } = &*attachment;
         if base.len() != disk.len() {
             let (old, new) = (disk.len(), base.len());
             return Err(Error::Invalid(format!(
@@ -135,6 +196,10 @@ impl Attachments {
         if through.is_some_and(|sealed| !disk.layers().has_sealed(sealed)) {
             return Err(Error::Invalid(format!("that seal is not one of {name}'s")));
         }
+        // The old base is incomplete once a layer is deleted, so the new one is saved first.
+        self.save(name, &attachment, |saved| {
+            saved.request.get_or_insert_default().disk = base.to_bytes();
+        });
         let base = self.source(base, &keys.lock());
         let rebased = disk.rebase(base, through).await;
         rebased.map_err(Error::at("delete the uploaded layers in", disk.layers().dir()))
@@ -148,7 +213,19 @@ impl Attachments {
 
     pub fn add_keys(&self, name: &str, keys: Vec<DataKey>) -> Result<()> {
         let attachment = self.get(name)?;
-        keys.into_iter().for_each(|key| attachment.keys.lock().insert(key));
+        let mut keyring = attachment.keys.lock();
+        keys.into_iter().for_each(|key| keyring.insert(key));
+        let keys = keyring.iter().map(wire::Key::from).collect();
+        self.save(name, &attachment, |saved| saved.request.get_or_insert_default().keys = keys);
+        Ok(())
+    }
+
+    /// Takes the bucket's credentials, as the environment variables that would give them.
+    pub fn set_credentials(&self, variables: HashMap<String, String>) -> Result<()> {
+        let credentials = Credentials::from_variables(&|name| variables.get(name).cloned());
+        let set = self.store.set_credentials(credentials.map_err(Error::Failed)?);
+        set.map_err(|error| Error::Failed(error.to_string()))?;
+        self.saved.update(|saved| saved.credentials = Some(wire::CredentialSource { variables }));
         Ok(())
     }
 
@@ -159,7 +236,13 @@ impl Attachments {
             self.state.lock().release(share);
         }
         let closed = attachment.disk.close().await;
-        self.state.lock().attached.remove(name);
+        let mut state = self.state.lock();
+        state.attached.remove(name);
+        let memories: HashSet<_> = state.memories.values().map(|(_, it)| it.inode()).collect();
+        self.saved.update(|saved| {
+            saved.attachments.remove(name);
+            saved.memories.retain(|inode, _| memories.contains(inode));
+        });
         closed.map_err(Error::at("flush the layers in", attachment.disk.layers().dir()))
     }
 
@@ -175,6 +258,7 @@ impl Attachments {
     }
 
     pub fn retire(&self) {
+        self.saved.update(|saved| saved.retired = true);
         self.retired.cancel();
     }
 
@@ -203,6 +287,16 @@ impl Attachments {
 
     fn get(&self, name: &str) -> Result<Arc<Attachment>> {
         self.state.lock().attached.get(name).cloned().ok_or_else(|| Error::NotAttached(name.into()))
+    }
+
+    /// Changes what is saved of an attachment, unless it has been detached meanwhile.
+    fn save(&self, name: &str, attachment: &Attachment, change: impl FnOnce(&mut SavedAttachment)) {
+        self.saved.update(|saved| {
+            let saved = saved.attachments.get_mut(name);
+            if let Some(saved) = saved.filter(|it| it.disk_inode == attachment.entry.inode()) {
+                change(saved);
+            }
+        });
     }
 
     fn source(&self, image: ImageRef, keys: &Keyring) -> Arc<Source> {
@@ -267,12 +361,10 @@ impl State {
         files: &Arc<Files>,
     ) -> (MemoryRef, PathBuf) {
         self.unused.retain(|unused| *unused != image);
-        let (file, entry) = self.memories.entry(image.clone()).or_insert_with(|| {
-            let file = Memory::new(image.len());
-            (file.clone(), files.add("memory", Content::Memory(file)))
-        });
+        let add = || add_memory(files, files.new_inode(), &image);
+        let (file, entry) = self.memories.entry(image.clone()).or_insert_with(add);
         file.join(source.clone());
-        (MemoryRef { image, file: file.clone(), source }, entry.path())
+        (MemoryRef { image, inode: entry.inode(), file: file.clone(), source }, entry.path())
     }
 
     fn release(&mut self, share: &MemoryRef) {
@@ -285,4 +377,9 @@ impl State {
             self.memories.remove(&oldest);
         }
     }
+}
+
+fn add_memory(files: &Arc<Files>, inode: u64, image: &ImageRef) -> (Arc<Memory>, DirEntry) {
+    let file = Memory::new(image.len());
+    (file.clone(), files.add(inode, "memory", Content::Memory(file)))
 }

@@ -8,6 +8,8 @@ use std::{fs, io, path::Path, sync::LazyLock, time::Duration};
 
 use nix::sys::signal::Signal;
 
+use crate::fuse::protocol::Request;
+
 const POLL: Duration = Duration::from_millis(200);
 
 // Flags of a task, from the kernel's `sched.h`.
@@ -16,8 +18,8 @@ const PF_KTHREAD: u64 = 0x20_0000;
 
 /// Thread ids, which are 0 for a thread outside the pager's pid namespace.
 pub struct Caller {
-    pub thread: u64,
-    pub opener: u64,
+    thread: u64,
+    opener: u64,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -29,6 +31,10 @@ enum Thread {
 }
 
 impl Caller {
+    pub fn of(request: &Request, handle: u64) -> Self {
+        Self { thread: request.thread.into(), opener: handle }
+    }
+
     pub async fn wait_until_dying(&self) {
         loop {
             tokio::time::sleep(POLL).await;

@@ -3,13 +3,15 @@
 use std::{io, sync::Arc};
 
 use bytes::Bytes;
+use coppice_storage::PageHints;
 use futures::future::try_join_all;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::RwLock;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
     blocking,
+    first_reads::FirstReads,
     layers::{Layers, PAGE, Sealed},
     source::Source,
     stall::{Detached, Stalls},
@@ -19,11 +21,16 @@ pub struct Disk {
     len: u64,
     base: Mutex<Arc<Source>>,
     layers: Arc<Layers>,
+    /// What the guest has read from the base, which it may now hold in its page cache.
+    hints: Arc<PageHints>,
     /// A write to part of a page takes this lock exclusively, so that nothing changes the rest of
     /// the page meanwhile.
     writing: RwLock<()>,
+    /// Held by a FUSE thread while it uses the layers, so that this disk can hold up only one.
+    fuse_thread: Mutex<()>,
     detached: CancellationToken,
     pub stalls: Stalls,
+    pub first_reads: FirstReads,
 }
 
 impl Disk {
@@ -31,10 +38,13 @@ impl Disk {
         Arc::new(Self {
             len,
             base: Mutex::new(base),
+            hints: Arc::new(PageHints::beside(layers.dir())),
             layers: Arc::new(layers),
             writing: RwLock::default(),
+            fuse_thread: Mutex::default(),
             detached: CancellationToken::new(),
             stalls: Stalls::default(),
+            first_reads: FirstReads::default(),
         })
     }
 
@@ -46,11 +56,46 @@ impl Disk {
         &self.layers
     }
 
-    pub async fn read(&self, offset: u64, len: usize) -> Result<Vec<u8>, Detached> {
-        self.stalls.retry_until(self.detached.cancelled(), || self.try_read(offset, len)).await
+    pub fn base(&self) -> Arc<Source> {
+        self.base.lock().clone()
     }
 
-    async fn try_read(&self, offset: u64, len: usize) -> Result<Vec<u8>, String> {
+    pub async fn read(&self, offset: u64, len: usize) -> Result<Vec<u8>, Detached> {
+        self.first_reads.note(offset, len);
+        self.stalls.retry_until(self.detached.cancelled(), || self.read_once(offset, len)).await
+    }
+
+    /// Reads on the calling thread, unless that needs the store or fails.
+    pub fn try_read(&self, offset: u64, len: usize) -> Option<Vec<u8>> {
+        self.first_reads.note(offset, len);
+        let (_turn, _wait) = (self.admit_fuse_thread()?, self.stalls.enter());
+        let mut buffer = vec![0; len];
+        let gaps = self.layers.read(offset, &mut buffer).ok()?;
+        // The base is taken after the layers, as in `read_once`.
+        let base = self.base.lock().clone();
+        for gap in gaps {
+            let data = base.try_read(offset + gap.start as u64, gap.len())?;
+            self.hints.record(offset + gap.start as u64, &data);
+            buffer[gap].copy_from_slice(&data);
+        }
+        Some(buffer)
+    }
+
+    /// Writes on the calling thread, unless the data is not whole pages or the write fails.
+    pub fn try_write(&self, offset: u64, data: &[u8]) -> Option<()> {
+        if !offset.is_multiple_of(PAGE) || !(data.len() as u64).is_multiple_of(PAGE) {
+            return None;
+        }
+        let (_turn, _wait) = (self.admit_fuse_thread()?, self.stalls.enter());
+        let _shared = self.writing.try_read().ok()?;
+        self.layers.write(offset, data).ok()
+    }
+
+    fn admit_fuse_thread(&self) -> Option<MutexGuard<'_, ()>> {
+        self.fuse_thread.try_lock().filter(|_| !self.detached.is_cancelled())
+    }
+
+    async fn read_once(&self, offset: u64, len: usize) -> Result<Vec<u8>, String> {
         let read = self.on_layers(move |layers| {
             let mut buffer = vec![0; len];
             layers.read(offset, &mut buffer).map(|gaps| (buffer, gaps))
@@ -62,6 +107,7 @@ impl Disk {
         let reads = gaps.iter().map(|gap| base.read(offset + gap.start as u64, gap.len()));
         for (data, gap) in try_join_all(reads).await?.iter().zip(&gaps) {
             buffer[gap.clone()].copy_from_slice(data);
+            self.hints.record(offset + gap.start as u64, data);
         }
         Ok(buffer)
     }
@@ -89,7 +135,12 @@ impl Disk {
     }
 
     pub async fn seal(&self) -> io::Result<Sealed> {
-        self.on_layers(Layers::seal).await
+        let hints = self.hints.clone();
+        self.on_layers(move |layers| {
+            hints.flush();
+            layers.seal()
+        })
+        .await
     }
 
     pub async fn rebase(&self, base: Arc<Source>, through: Option<Sealed>) -> io::Result<()> {

@@ -27,6 +27,10 @@ impl Error {
         matches!(self, Self::Gone(_))
     }
 
+    pub(crate) fn too_old() -> Self {
+        Self::Failed("this pager is too old for that call".into())
+    }
+
     /// For `map_err`: `step` completes the words "cannot … PATH".
     pub(crate) fn at(step: &str, path: &Path) -> impl FnOnce(io::Error) -> Self {
         move |cause| Self::Failed(format!("cannot {step} {}: {cause}", path.display()))
@@ -53,7 +57,7 @@ impl From<Status> for Error {
             Code::Unavailable | Code::Unknown => Self::Gone(message),
             Code::NotFound => Self::NotAttached(message),
             Code::InvalidArgument => Self::Invalid(message),
-            Code::Unimplemented => Self::Failed("this pager is too old for that call".into()),
+            Code::Unimplemented => Self::too_old(),
             _ => Self::Failed(message),
         }
     }

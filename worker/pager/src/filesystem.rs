@@ -1,247 +1,182 @@
-//! Handles the kernel's FUSE requests. Any that may block runs in a task, so it holds up no other.
+//! Handles the kernel's FUSE requests.
+//!
+//! A request that needs only memory or the VM's own layers is answered on the thread that received
+//! it. Any other runs in a task, so a stalled store holds up no thread. A slow disk holds up at
+//! most one thread for each VM, and half of the threads in all.
 
-use std::{
-    ffi::OsStr,
-    io,
-    sync::Arc,
-    time::{Duration, SystemTime, UNIX_EPOCH},
-};
+use std::sync::Arc;
 
 use bytes::Bytes;
-use fuser::{
-    BsdFileFlags, Errno, FileAttr, FileHandle, FileType, FopenFlags, Generation, INodeNo,
-    KernelConfig, LockOwner, OpenFlags, ReplyAttr, ReplyData, ReplyDirectory, ReplyEmpty,
-    ReplyEntry, ReplyOpen, ReplyWrite, Request, TimeOrNow, WriteFlags,
+use nix::{
+    errno::Errno,
+    libc::{S_IFDIR, S_IFREG, S_ISUID},
+    unistd::{getegid, geteuid},
 };
-use nix::unistd::{getegid, geteuid};
-use tokio::runtime::Handle;
+use tokio::sync::Semaphore;
 
 use crate::{
     caller::Caller,
     files::{Content, Files},
+    fuse::{
+        Reply,
+        protocol::{self, Attributes, Operation, Request},
+    },
     stall::Detached,
 };
 
-/// Names and attributes never change.
-const ATTRIBUTE_TTL: Duration = Duration::from_secs(365 * 24 * 3600);
 /// The kernel reads this much around each fault, wanted or not. Long runs get more from `Source`.
 const READAHEAD: u32 = 64 << 10;
-const MAX_WRITE: u32 = 1 << 20;
-/// Protects a memory file from writes. The kernel copies a write into the shared pages before it
-/// asks the pager. But unless the writer is root, it first asks to clear this bit, and the pager
-/// refuses.
-const SET_UID: u16 = 0o4000;
+/// The set-user-ID bit protects a memory file from writes. The kernel copies a write into the
+/// shared pages before it asks the pager. But unless the writer is root, it first asks to clear
+/// this bit, and the pager refuses.
+const MEMORY_MODE: u32 = S_IFREG | S_ISUID | 0o666;
 
 pub struct Filesystem {
     files: Arc<Files>,
-    runtime: Handle,
+    /// One permit for each FUSE thread that may wait for the host's disk.
+    blocking_threads: Semaphore,
 }
 
 impl Filesystem {
-    pub fn new(files: Arc<Files>, runtime: Handle) -> Self {
-        Self { files, runtime }
+    pub fn new(files: Arc<Files>, blocking_threads: usize) -> Self {
+        Self { files, blocking_threads: Semaphore::new(blocking_threads) }
+    }
+
+    pub fn handle(&self, request: &Request) -> Reply {
+        let inode = request.inode;
+        let result = match request.operation {
+            Operation::Read { handle, offset, size } => {
+                return self.read(inode, Caller::of(request, handle), offset, size);
+            }
+            Operation::Write { handle, offset, data } => {
+                return self.write(inode, Caller::of(request, handle), offset, data);
+            }
+            Operation::Sync { handle } => return self.sync(inode, Caller::of(request, handle)),
+            Operation::Forget => return Reply::None,
+            Operation::Init { max_readahead, features } => {
+                Ok(protocol::init_reply(max_readahead.min(READAHEAD), features))
+            }
+            Operation::Lookup { name } => {
+                let found = self.files.find(name).ok_or(Errno::ENOENT);
+                found.and_then(|inode| self.attributes(inode)).map(|it| it.lookup_reply())
+            }
+            Operation::GetAttributes => self.attributes(inode).map(|it| it.reply()),
+            Operation::SetAttributes => Err(Errno::EPERM),
+            Operation::StatFilesystem => Ok(protocol::statfs_reply()),
+            Operation::OpenDirectory => Ok(protocol::open_reply(0, 0)),
+            Operation::ReadDirectory { after, size } => Ok(self.list(after, size as usize)),
+            Operation::Open => self.open(inode, request.thread),
+            Operation::Release => Ok(Vec::new()),
+            Operation::Unsupported => Err(Errno::ENOSYS),
+        };
+        Reply::Now(result.map(Bytes::from))
     }
 
     /// Only the pager's user may enter the directory. A file is open to whoever is shown it by a
     /// bind mount, since each VMM has a uid of its own.
-    fn attributes(&self, ino: INodeNo) -> Option<FileAttr> {
-        let (kind, perm, size) = match ino {
-            INodeNo::ROOT => (FileType::Directory, 0o700, 0),
-            _ => match self.files.get(ino)? {
-                Content::Memory(memory) => (FileType::RegularFile, 0o666 | SET_UID, memory.len()),
-                Content::Disk(disk) => (FileType::RegularFile, 0o666, disk.len()),
+    fn attributes(&self, inode: u64) -> Result<Attributes, Errno> {
+        let (mode, size) = match inode {
+            protocol::ROOT => (S_IFDIR | 0o700, 0),
+            _ => match self.files.get(inode).ok_or(Errno::ENOENT)? {
+                Content::Memory(memory) => (MEMORY_MODE, memory.len()),
+                Content::Disk(disk) => (S_IFREG | 0o666, disk.len()),
             },
         };
-        Some(FileAttr {
-            ino,
-            size,
-            blocks: size / 512,
-            atime: UNIX_EPOCH,
-            mtime: UNIX_EPOCH,
-            ctime: UNIX_EPOCH,
-            crtime: UNIX_EPOCH,
-            kind,
-            perm,
-            nlink: 1,
-            uid: geteuid().as_raw(),
-            gid: getegid().as_raw(),
-            rdev: 0,
-            blksize: 4096,
-            flags: 0,
-        })
+        Ok(Attributes { inode, size, mode, uid: geteuid().as_raw(), gid: getegid().as_raw() })
     }
 
-    /// Does `work` in a task and passes on the outcome, which is an error only for a VM that has
-    /// been detached or killed.
-    fn reply_from_task<T: Send>(
-        &self,
-        request: &Request,
-        handle: FileHandle,
-        work: impl Future<Output = Result<T, Detached>> + Send + 'static,
-        reply: impl FnOnce(Result<T, Errno>) + Send + 'static,
-    ) {
-        let caller = Caller { thread: request.pid().into(), opener: handle.0 };
-        self.runtime.spawn(async move {
-            reply(tokio::select! {
-                biased;
-                done = work => done.map_err(|Detached| Errno::EIO),
-                () = caller.wait_until_dying() => Err(Errno::EIO),
-            });
-        });
-    }
-}
-
-impl fuser::Filesystem for Filesystem {
-    fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
-        // A refusal means that the kernel's own limit is lower, which does no harm.
-        let _ = config.set_max_readahead(READAHEAD);
-        let _ = config.set_max_write(MAX_WRITE);
-        // All VMs share this queue, and one's stalled readahead must not fill it.
-        let _ = config.set_max_background(u16::MAX);
-        Ok(())
-    }
-
-    fn lookup(&self, _: &Request, _: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        match self.files.find(name).and_then(|inode| self.attributes(inode)) {
-            Some(attributes) => reply.entry(&ATTRIBUTE_TTL, &attributes, Generation(0)),
-            None => reply.error(Errno::ENOENT),
-        }
-    }
-
-    fn getattr(&self, _: &Request, inode: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        match self.attributes(inode) {
-            Some(attributes) => reply.attr(&ATTRIBUTE_TTL, &attributes),
-            None => reply.error(Errno::ENOENT),
-        }
-    }
-
-    fn setattr(
-        &self,
-        _: &Request,
-        _: INodeNo,
-        _mode: Option<u32>,
-        _uid: Option<u32>,
-        _gid: Option<u32>,
-        _size: Option<u64>,
-        _atime: Option<TimeOrNow>,
-        _mtime: Option<TimeOrNow>,
-        _ctime: Option<SystemTime>,
-        _: Option<FileHandle>,
-        _crtime: Option<SystemTime>,
-        _chgtime: Option<SystemTime>,
-        _bkuptime: Option<SystemTime>,
-        _: Option<BsdFileFlags>,
-        _kill_suid_gid: bool,
-        reply: ReplyAttr,
-    ) {
-        reply.error(Errno::EPERM);
-    }
-
-    fn readdir(
-        &self,
-        _: &Request,
-        _: INodeNo,
-        _: FileHandle,
-        after: u64,
-        mut reply: ReplyDirectory,
-    ) {
+    fn list(&self, after: u64, size: usize) -> Vec<u8> {
+        let mut listing = Vec::new();
         self.files.list_after(after, |inode, name| {
-            reply.add(inode, inode.0, FileType::RegularFile, name)
-        });
-        reply.ok();
-    }
-
-    fn open(&self, request: &Request, inode: INodeNo, _: OpenFlags, _: bool, reply: ReplyOpen) {
-        let caching = match self.files.get(inode) {
-            Some(Content::Memory(_)) => FopenFlags::FOPEN_KEEP_CACHE,
-            Some(Content::Disk(_)) => {
-                FopenFlags::FOPEN_DIRECT_IO | FopenFlags::FOPEN_PARALLEL_DIRECT_WRITES
+            let entry = protocol::directory_entry(inode, name);
+            let is_full = listing.len() + entry.len() > size;
+            if !is_full {
+                listing.extend(entry);
             }
-            None => return reply.error(Errno::ENOENT),
-        };
-        // A handle's only state is the thread that opened it.
-        reply.opened(FileHandle(request.pid().into()), caching | FopenFlags::FOPEN_NOFLUSH);
+            is_full
+        });
+        listing
     }
 
-    fn read(
-        &self,
-        request: &Request,
-        inode: INodeNo,
-        handle: FileHandle,
-        offset: u64,
-        size: u32,
-        _: OpenFlags,
-        _: Option<LockOwner>,
-        reply: ReplyData,
-    ) {
-        let Some(content) = self.files.get(inode) else { return reply.error(Errno::EIO) };
+    fn open(&self, inode: u64, thread: u32) -> Result<Vec<u8>, Errno> {
+        let caching = match self.files.get(inode).ok_or(Errno::ENOENT)? {
+            Content::Memory(_) => protocol::KEEP_CACHE,
+            Content::Disk(_) => protocol::DIRECT_IO | protocol::PARALLEL_DIRECT_WRITES,
+        };
+        // A handle is the thread that opened it, so it means the same to a successor.
+        Ok(protocol::open_reply(thread.into(), caching | protocol::NO_FLUSH))
+    }
+
+    fn read(&self, inode: u64, caller: Caller, offset: u64, size: u32) -> Reply {
+        let Some(content) = self.files.get(inode) else { return Reply::Now(Err(Errno::EIO)) };
         let left = content.len().saturating_sub(offset);
         let len = u32::try_from(left).map_or(size, |left| left.min(size)) as usize;
-        let read = async move {
+        let at_once = match &content {
+            _ if len == 0 => Some(Bytes::new()),
+            Content::Memory(memory) => memory.try_read(offset, len),
+            Content::Disk(disk) => self.try_blocking(|| disk.try_read(offset, len)).map(Into::into),
+        };
+        if let Some(data) = at_once {
+            return Reply::Now(Ok(data));
+        }
+        later(caller, async move {
             match content {
-                _ if len == 0 => Ok(Bytes::new()),
                 Content::Memory(memory) => memory.read(offset, len).await,
                 Content::Disk(disk) => disk.read(offset, len).await.map(Bytes::from),
             }
-        };
-        self.reply_from_task(request, handle, read, |read| match read {
-            Ok(data) => reply.data(&data),
-            Err(errno) => reply.error(errno),
-        });
+        })
     }
 
-    fn write(
-        &self,
-        request: &Request,
-        inode: INodeNo,
-        handle: FileHandle,
-        offset: u64,
-        data: &[u8],
-        _: WriteFlags,
-        _: OpenFlags,
-        _: Option<LockOwner>,
-        reply: ReplyWrite,
-    ) {
-        let len = u32::try_from(data.len()).expect("FUSE counts a write's bytes in 32 bits");
+    fn write(&self, inode: u64, caller: Caller, offset: u64, data: &[u8]) -> Reply {
+        let len = data.len() as u64;
         let disk = match self.files.get(inode) {
             Some(Content::Disk(disk)) => disk,
             Some(Content::Memory(_)) => {
-                reply.error(Errno::EROFS);
-                // Root gets past `SET_UID`, so its bytes are already in pages that VMs map.
-                let _runtime = self.runtime.enter();
-                return self.files.uncache(inode, offset, len.into());
+                // Root gets past `MEMORY_MODE`, so its bytes are already in pages that VMs map.
+                self.files.uncache(inode, offset, len);
+                return Reply::Now(Err(Errno::EROFS));
             }
-            None => return reply.error(Errno::EIO),
+            None => return Reply::Now(Err(Errno::EIO)),
         };
-        if offset.saturating_add(len.into()) > disk.len() {
-            return reply.error(Errno::ENOSPC);
+        if offset.saturating_add(len) > disk.len() {
+            return Reply::Now(Err(Errno::ENOSPC));
+        }
+        let written = Bytes::from(protocol::write_reply(data.len()));
+        if self.try_blocking(|| disk.try_write(offset, data)).is_some() {
+            return Reply::Now(Ok(written));
         }
         let data = Bytes::copy_from_slice(data);
-        let write = async move { disk.write(offset, data).await };
-        self.reply_from_task(request, handle, write, move |written| match written {
-            Ok(()) => reply.written(len),
-            Err(errno) => reply.error(errno),
-        });
+        later(caller, async move { disk.write(offset, data).await.map(|()| written) })
     }
 
-    fn fsync(
-        &self,
-        request: &Request,
-        inode: INodeNo,
-        handle: FileHandle,
-        _: bool,
-        reply: ReplyEmpty,
-    ) {
-        let disk = match self.files.get(inode) {
-            Some(Content::Disk(disk)) => disk,
-            Some(Content::Memory(_)) => return reply.ok(),
-            None => return reply.error(Errno::EIO),
-        };
-        self.reply_from_task(request, handle, async move { disk.flush().await }, |flushed| {
-            match flushed {
-                Ok(()) => reply.ok(),
-                Err(errno) => reply.error(errno),
+    fn sync(&self, inode: u64, caller: Caller) -> Reply {
+        match self.files.get(inode) {
+            Some(Content::Disk(disk)) => {
+                later(caller, async move { disk.flush().await.map(|()| Bytes::new()) })
             }
-        });
+            Some(Content::Memory(_)) => Reply::Now(Ok(Bytes::new())),
+            None => Reply::Now(Err(Errno::EIO)),
+        }
     }
+
+    /// Does work that may wait for the host's disk, unless too many threads already are.
+    fn try_blocking<T>(&self, work: impl FnOnce() -> Option<T>) -> Option<T> {
+        let _permit = self.blocking_threads.try_acquire().ok()?;
+        work()
+    }
+}
+
+/// Replies with the outcome of `work`, which is an error only for a VM that has been detached or
+/// killed.
+fn later(
+    caller: Caller,
+    work: impl Future<Output = Result<Bytes, Detached>> + Send + 'static,
+) -> Reply {
+    Reply::Later(Box::pin(async move {
+        tokio::select! {
+            biased;
+            done = work => done.map_err(|Detached| Errno::EIO),
+            () = caller.wait_until_dying() => Err(Errno::EIO),
+        }
+    }))
 }

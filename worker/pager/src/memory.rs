@@ -36,6 +36,12 @@ impl Memory {
         self.sources.borrow().is_empty()
     }
 
+    /// Reads without blocking, if that is possible.
+    pub fn try_read(&self, offset: u64, len: usize) -> Option<Bytes> {
+        let source = self.sources.borrow().first()?.clone();
+        source.try_read(offset, len)
+    }
+
     /// A read cannot be attributed to one attachment, so it fails only when none is left.
     pub async fn read(&self, offset: u64, len: usize) -> Result<Bytes, Detached> {
         let mut sources = self.sources.subscribe();

@@ -1,76 +1,55 @@
-//! The FUSE mount, which is unmounted on drop.
+//! The FUSE mount, which lives until it is unmounted or no process holds any of its queues.
 
 use std::{
     fs, io,
-    path::{Path, PathBuf},
-    sync::Arc,
+    num::NonZero,
+    os::fd::{AsFd, AsRawFd},
+    path::Path,
+    thread,
 };
 
-use fuser::{BackgroundSession, MountOption, Session, SessionACL};
 use nix::{
     errno::Errno,
-    mount::{MntFlags, umount2},
+    mount::{MntFlags, MsFlags, umount2},
     sys::statfs::{FUSE_SUPER_MAGIC, statfs},
+    unistd::{getegid, geteuid},
 };
-use tokio::runtime::Handle;
 
-use crate::{files::Files, filesystem::Filesystem};
+use crate::fuse::Queue;
 
-/// The FUSE threads only hand requests to tasks, so a few are enough.
-const THREADS: usize = 4;
+const MIN_QUEUES: usize = 2;
+/// The kernel hands out all requests under one lock, so still more threads would only contend.
+const MAX_QUEUES: usize = 64;
 
-pub struct Mount {
-    dir: PathBuf,
-    files: Arc<Files>,
-    session: Option<BackgroundSession>,
+/// Mounts a filesystem that nobody serves yet, and returns a queue for each core.
+pub fn mount(dir: &Path) -> io::Result<Vec<Queue>> {
+    unmount_stale(dir)?;
+    fs::create_dir_all(dir)?;
+    let first = mount_first_queue(dir)
+        .map_err(|error| io::Error::other(format!("{error}; it takes root and /dev/fuse")))?;
+    let cores = thread::available_parallelism().map_or(1, NonZero::get);
+    let siblings = (1..cores.clamp(MIN_QUEUES, MAX_QUEUES)).map(|_| first.sibling());
+    let mut queues = siblings.collect::<io::Result<Vec<_>>>()?;
+    queues.push(first);
+    Ok(queues)
 }
 
-impl Mount {
-    pub fn new(dir: &Path) -> io::Result<Self> {
-        let dir = std::path::absolute(dir)?;
-        unmount_stale(&dir)?;
-        fs::create_dir_all(&dir)?;
-
-        let mut config = fuser::Config::default();
-        config.acl = SessionACL::All;
-        config.n_threads = Some(THREADS);
-        config.mount_options = vec![
-            MountOption::FSName("coppice".into()),
-            MountOption::DefaultPermissions,
-            MountOption::NoAtime,
-            MountOption::NoDev,
-            MountOption::NoExec,
-            MountOption::NoSuid,
-        ];
-        let files = Arc::new(Files::new(dir.clone()));
-        let filesystem = Filesystem::new(files.clone(), Handle::current());
-        let session = Session::new(filesystem, &dir, &config)
-            .map_err(|error| io::Error::other(format!("{error}; it takes root and /dev/fuse")))?
-            .spawn()?;
-        files.set_notifier(session.notifier());
-        Ok(Self { dir, files, session: Some(session) })
-    }
-
-    pub fn files(&self) -> Arc<Files> {
-        self.files.clone()
-    }
-
-    pub fn unmount(mut self) -> io::Result<()> {
-        self.end()
-    }
-
-    fn end(&mut self) -> io::Result<()> {
-        let Some(_session) = self.session.take() else { return Ok(()) };
-        // Forced, or a bind mount left in some jail would keep the session alive.
-        Ok(umount2(&self.dir, MntFlags::MNT_FORCE | MntFlags::MNT_DETACH)?)
-    }
+fn mount_first_queue(dir: &Path) -> io::Result<Queue> {
+    let queue = Queue::open()?;
+    let (fd, uid, gid) = (queue.as_fd().as_raw_fd(), geteuid(), getegid());
+    let options = format!(
+        "fd={fd},rootmode=40000,user_id={uid},group_id={gid},allow_other,default_permissions"
+    );
+    let flags = MsFlags::MS_NOATIME | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC | MsFlags::MS_NOSUID;
+    nix::mount::mount(Some("coppice"), dir, Some("fuse"), flags, Some(options.as_str()))?;
+    Ok(queue)
 }
 
-impl Drop for Mount {
-    fn drop(&mut self) {
-        if let Err(error) = self.end() {
-            tracing::warn!(%error, folder = %self.dir.display(), "cannot unmount");
-        }
+/// Unmounts by force, or a bind mount left in some jail would keep the connection alive.
+pub fn unmount(dir: &Path) -> io::Result<()> {
+    match umount2(dir, MntFlags::MNT_FORCE | MntFlags::MNT_DETACH) {
+        Ok(()) | Err(Errno::EINVAL | Errno::ENOENT) => Ok(()),
+        Err(errno) => Err(errno.into()),
     }
 }
 

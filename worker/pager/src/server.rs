@@ -1,16 +1,16 @@
-//! The pager's lifecycle: lock the socket, mount, serve until no longer needed, and clean up.
+//! The server: it takes over from its predecessor, and serves until the pager is no longer needed.
 
 use std::{
-    fs::{self, File, Permissions, TryLockError},
-    io,
-    os::unix::fs::{MetadataExt, PermissionsExt},
-    path::{Path, PathBuf},
+    io::{self, Write},
+    os::unix::net::UnixStream,
+    process,
     sync::Arc,
+    thread,
     time::Duration,
 };
 
-use coppice_storage::{Store, StoreConfig};
-use futures::future::BoxFuture;
+use coppice_storage::Store;
+use coppice_telemetry::Counter;
 use hyper::server::conn::http2;
 use hyper_util::{
     rt::{TokioExecutor, TokioIo},
@@ -19,53 +19,101 @@ use hyper_util::{
 };
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::{
-    net::{UnixListener, UnixStream},
+    net::UnixListener,
     task::JoinSet,
-    time::{Instant, sleep, timeout},
+    time::{sleep, timeout},
 };
 
 use crate::{
-    Error, Result,
+    Config, Error, Result,
     attachments::Attachments,
     blocking,
-    mount::Mount,
+    endpoints::Endpoints,
+    files::Files,
+    filesystem::Filesystem,
+    fuse,
+    handover::{FIRST_START, Program, Role, Shared},
+    mount,
+    saved::Saved,
     service::Service,
     wire::{MAX_REQUEST, control_server::ControlServer},
 };
 
 /// How long a pager with no attachment and no client waits for a worker to come back.
 const IDLE_EXIT_AFTER: Duration = Duration::from_secs(60);
-/// How long an exiting pager may take to answer its last calls and release the socket.
+/// How long an exiting pager may take to answer its last calls.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
-const LOCK_POLL_INTERVAL: Duration = Duration::from_millis(20);
+const HOLDER_START_INTERVAL: Duration = Duration::from_millis(100);
 
-pub struct Config {
-    pub socket: PathBuf,
-    pub mount: PathBuf,
-    pub store: StoreConfig,
-}
+static RESTARTS: Counter<1> = Counter::new(
+    "coppice_restarts",
+    "Replacements of one of the pager's processes, which guests survive",
+    ["cause"],
+);
+const CAUSES: [&str; 3] = ["crash", "upgrade", "holder"];
 
-/// Runs a pager, first clearing away what a dead one left.
-///
-/// It returns, unmounted and with its socket removed, when nothing is attached and it has either
-/// been retired or had no client for a minute.
-pub fn serve(config: Config) -> BoxFuture<'static, Result<()>> {
-    // Boxed, the future is compiled here and not in the crate that awaits it.
-    Box::pin(run(config))
-}
-
-async fn run(config: Config) -> Result<()> {
-    let socket = Socket::claim(&config.socket).await.map_err(Error::at("take", &config.socket))?;
+pub async fn run(config: Config, shared: Shared, holder: UnixStream, cause: &str) -> Result<()> {
+    // The FUSE threads use the descriptors until the process exits.
+    let shared: &'static Shared = Box::leak(Box::new(shared));
+    let Config { socket, mount: dir, store } = config;
     raise_open_file_limit();
-    let store = Store::open(config.store).map_err(|error| Error::Failed(error.to_string()))?;
-    let dir = config.mount.clone();
-    let mount =
-        blocking(move || Mount::new(&dir)).await.map_err(Error::at("mount", &config.mount))?;
-    let listener = socket.listen().map_err(Error::at("listen on", &config.socket))?;
-    tracing::info!(mount = %config.mount.display(), "the pager is serving");
+    let saved = shared.saved.try_clone().and_then(Saved::open);
+    let saved = Arc::new(saved.map_err(Error::at("take over", &dir))?);
+    keep_holder(shared, &holder, saved.clone()).map_err(Error::at("take over", &dir))?;
 
-    serve_clients(listener, Arc::new(Attachments::new(store, mount.files()))).await;
-    blocking(move || mount.unmount()).await.map_err(Error::at("unmount", &config.mount))
+    let store = Store::open(store).map_err(|error| Error::Failed(error.to_string()))?;
+    let files = Arc::new(Files::new(dir.clone(), &shared.queues[0], saved.get().next_inode));
+    let attachments = Attachments::recover(store, files.clone(), saved.clone()).await;
+    let filesystem = Filesystem::new(files, shared.queues.len());
+    let start = || {
+        let listener = UnixListener::from_std(shared.control.try_clone()?)?;
+        let handler = move |request: &fuse::protocol::Request| filesystem.handle(request);
+        let disconnected = fuse::serve(&shared.queues, shared.journal.try_clone()?, handler)?;
+        Endpoints::of(&socket).publish()?;
+        Ok((listener, disconnected))
+    };
+    let (listener, disconnected) = start().map_err(Error::at("serve", &dir))?;
+    let earlier = saved.get().restarts;
+    CAUSES.iter().for_each(|it| RESTARTS.add([*it], earlier.get(*it).copied().unwrap_or(0)));
+    if cause != FIRST_START {
+        count_restart(&saved, cause);
+    }
+    // If the holder has died, its replacement takes this server to be ready.
+    _ = (&holder).write_all(&[0]);
+    tracing::info!(mount = %dir.display(), cause, "the pager is serving");
+
+    if disconnected.run_until_cancelled(serve_clients(listener, attachments)).await.is_none() {
+        tracing::warn!("the pager's mount was aborted");
+    }
+    // The end of the connection tells the holder to start no other server.
+    let mounted = dir.clone();
+    blocking(move || mount::unmount(&mounted)).await.map_err(Error::at("unmount", &dir))
+}
+
+/// Starts a new holder whenever the last one has exited.
+fn keep_holder(shared: &'static Shared, holder: &UnixStream, saved: Arc<Saved>) -> io::Result<()> {
+    let (program, mut channel) = (Program::current()?, holder.try_clone()?);
+    let watch = move || {
+        loop {
+            // A holder sends nothing, so this returns when it exits.
+            _ = io::copy(&mut channel, &mut io::sink());
+            tracing::warn!("the pager's holder has exited; starting another");
+            match program.start(&Role::Holder { server: process::id() }, shared) {
+                Ok(holder) => {
+                    channel = holder.into_channel();
+                    count_restart(&saved, "holder");
+                }
+                Err(error) => tracing::error!(%error, "cannot start a holder"),
+            }
+            thread::sleep(HOLDER_START_INTERVAL);
+        }
+    };
+    thread::Builder::new().name("keep-holder".into()).spawn(watch).map(drop)
+}
+
+fn count_restart(saved: &Saved, cause: &str) {
+    saved.update(|state| *state.restarts.entry(cause.into()).or_default() += 1);
+    RESTARTS.add([cause.to_owned()], 1);
 }
 
 async fn serve_clients(listener: UnixListener, attachments: Arc<Attachments>) {
@@ -102,51 +150,5 @@ fn raise_open_file_limit() {
         .and_then(|(_, hard_limit)| setrlimit(Resource::RLIMIT_NOFILE, hard_limit, hard_limit));
     if let Err(error) = raised {
         tracing::warn!(%error, "cannot raise the limit on open files");
-    }
-}
-
-/// An exclusive lock on a socket's path, so that a live pager's socket is never mistaken for a
-/// stale one.
-struct Socket {
-    path: PathBuf,
-    _lock: File,
-}
-
-impl Socket {
-    async fn claim(path: &Path) -> io::Result<Self> {
-        path.parent().map_or(Ok(()), fs::create_dir_all)?;
-        let (lock_path, deadline) =
-            (path.with_added_extension("lock"), Instant::now() + EXIT_TIMEOUT * 3);
-        loop {
-            let lock = File::create(&lock_path)?;
-            match lock.try_lock() {
-                // The last holder deletes the file, and a lock on a deleted file keeps nobody out.
-                Ok(()) if lock.metadata()?.nlink() == 0 => {}
-                Ok(()) => return Ok(Self { path: path.to_owned(), _lock: lock }),
-                Err(TryLockError::Error(error)) => return Err(error),
-                Err(TryLockError::WouldBlock) => {
-                    if Instant::now() > deadline || UnixStream::connect(path).await.is_ok() {
-                        return Err(io::Error::other("another pager has it; connect to that one"));
-                    }
-                    sleep(LOCK_POLL_INTERVAL).await;
-                }
-            }
-        }
-    }
-
-    fn listen(&self) -> io::Result<UnixListener> {
-        // If this fails for any reason but absence, so does binding.
-        let _ = fs::remove_file(&self.path);
-        let listener = UnixListener::bind(&self.path)?;
-        fs::set_permissions(&self.path, Permissions::from_mode(0o600))?;
-        Ok(listener)
-    }
-}
-
-impl Drop for Socket {
-    fn drop(&mut self) {
-        // What cannot be removed now, the next pager takes over.
-        let _ = fs::remove_file(&self.path);
-        let _ = fs::remove_file(self.path.with_added_extension("lock"));
     }
 }

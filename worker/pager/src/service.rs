@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use coppice_storage::Credentials;
+use coppice_storage::{Credentials, DataKey};
 use tonic::{Request, Response, Status};
 
 use crate::{
-    Error, Result, Sealed,
+    Result, Sealed,
     attachments::Attachments,
     wire::{self, Empty, Name, control_server::Control},
 };
@@ -52,7 +52,7 @@ impl Control for Service {
         let wire::Credentials { access_key_id, secret_access_key, session_token } =
             request.into_inner();
         let keys = Credentials::Keys { access_key_id, secret_access_key, session_token };
-        self.0.store.set_credentials(keys).map_err(|error| Error::Failed(error.to_string()))?;
+        self.0.set_credentials(keys.variables())?;
         Ok(Response::new(Empty {}))
     }
 
@@ -60,16 +60,32 @@ impl Control for Service {
         &self,
         request: Request<wire::CredentialSource>,
     ) -> Reply<Empty> {
-        let variables = request.into_inner().variables;
-        let source = Credentials::from_variables(&|name| variables.get(name).cloned());
-        let source = source.map_err(Error::Failed)?;
-        self.0.store.set_credentials(source).map_err(|error| Error::Failed(error.to_string()))?;
+        self.0.set_credentials(request.into_inner().variables)?;
         Ok(Response::new(Empty {}))
     }
 
     async fn detach(&self, request: Request<Name>) -> Reply<Empty> {
         let (attachments, name) = (self.0.clone(), request.into_inner().name);
         run_to_completion(async move { attachments.detach(&name).await.map(|()| Empty {}) }).await
+    }
+
+    async fn copy(&self, request: Request<wire::CopyRequest>) -> Reply<Empty> {
+        let wire::CopyRequest { image, keys, ranges, file } = request.into_inner();
+        let keys = keys.into_iter().map(DataKey::try_from).collect::<Result<_>>()?;
+        let (ranges, file) = (wire::decode_ranges(&ranges), wire::path(file));
+        self.0.copy(wire::image(&image)?, keys, &ranges, &file).await?;
+        Ok(Response::new(Empty {}))
+    }
+
+    async fn prefetch(&self, request: Request<wire::PrefetchRequest>) -> Reply<Empty> {
+        let wire::PrefetchRequest { name, memory, disk } = request.into_inner();
+        self.0.prefetch(&name, &wire::decode_ranges(&memory), wire::decode_ranges(&disk))?;
+        Ok(Response::new(Empty {}))
+    }
+
+    async fn first_reads(&self, request: Request<Name>) -> Reply<wire::Ranges> {
+        let ranges = wire::encode_ranges(&self.0.first_reads(&request.get_ref().name)?);
+        Ok(Response::new(wire::Ranges { ranges }))
     }
 
     async fn list(&self, _: Request<Empty>) -> Reply<wire::Names> {

@@ -30,10 +30,21 @@ impl Source {
     pub async fn read(&self, offset: u64, len: usize) -> Result<Bytes, String> {
         let len = len as u64;
         let data = self.image.read(offset, len).await.map_err(|error| error.to_string())?;
-        if let Some(ahead) = self.runs.lock().follow(offset..offset + len) {
-            self.prefetch(vec![ahead]);
-        }
+        self.read_ahead_of(offset..offset + len);
         Ok(data)
+    }
+
+    /// Reads zeros, and pages that the store has in memory. It never blocks.
+    pub fn try_read(&self, offset: u64, len: usize) -> Option<Bytes> {
+        let len = len as u64;
+        let data = self.image.try_read(offset, len)?;
+        self.read_ahead_of(offset..offset + len);
+        Some(data)
+    }
+
+    fn read_ahead_of(&self, read: Range<u64>) {
+        let ahead = self.runs.lock().follow(read);
+        self.prefetch(ahead.into_iter().collect());
     }
 
     /// Fills the store's cache in the background, for as long as this source is in use.
@@ -41,12 +52,19 @@ impl Source {
         if ranges.is_empty() {
             return;
         }
-        let image = self.image.clone();
-        tokio::spawn(self.dropped.clone().run_until_cancelled_owned(async move {
+        self.in_background(|image| async move {
             if let Err(error) = image.prefetch(&ranges).await {
                 tracing::debug!(%error, "a prefetch failed; its pages will come on demand");
             }
-        }));
+        });
+    }
+
+    /// Does `work` with the image, for as long as this source is in use.
+    pub fn in_background<F>(&self, work: impl FnOnce(Image) -> F)
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        tokio::spawn(self.dropped.clone().run_until_cancelled_owned(work(self.image.clone())));
     }
 }
 

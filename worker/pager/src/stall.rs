@@ -66,14 +66,15 @@ impl Stalls {
         self.waits.lock().values().next().is_some_and(|oldest| oldest.since.elapsed() > SLOW)
     }
 
-    fn enter(&self) -> WaitGuard<'_> {
+    /// Counts a request as under way until the guard is dropped.
+    pub fn enter(&self) -> WaitGuard<'_> {
         let number = self.next.fetch_add(1, Ordering::Relaxed);
         self.waits.lock().insert(number, Wait { since: Instant::now(), failure: None });
         WaitGuard { stalls: self, number }
     }
 }
 
-struct WaitGuard<'a> {
+pub struct WaitGuard<'a> {
     stalls: &'a Stalls,
     number: u64,
 }

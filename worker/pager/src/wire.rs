@@ -19,11 +19,7 @@ impl From<Attach> for AttachRequest {
             disk: attach.disk.to_bytes(),
             layers: bytes(attach.layers),
             keys: attach.keys.iter().map(Key::from).collect(),
-            prefetch: attach
-                .prefetch
-                .iter()
-                .map(|r| Range { start: r.start, end: r.end })
-                .collect(),
+            prefetch: encode_ranges(&attach.prefetch),
         }
     }
 }
@@ -38,7 +34,7 @@ impl TryFrom<AttachRequest> for Attach {
             disk: image(&request.disk)?,
             layers: path(request.layers),
             keys: request.keys.into_iter().map(DataKey::try_from).collect::<Result<_>>()?,
-            prefetch: request.prefetch.iter().map(|range| range.start..range.end).collect(),
+            prefetch: decode_ranges(&request.prefetch),
         })
     }
 }
@@ -83,10 +79,18 @@ pub fn image(bytes: &[u8]) -> Result<ImageRef> {
         .map_err(|error| Error::Invalid(format!("the pager cannot use this image: {error}")))
 }
 
-fn bytes(path: PathBuf) -> Vec<u8> {
+pub fn encode_ranges(ranges: &[std::ops::Range<u64>]) -> Vec<Range> {
+    ranges.iter().map(|range| Range { start: range.start, end: range.end }).collect()
+}
+
+pub fn decode_ranges(ranges: &[Range]) -> Vec<std::ops::Range<u64>> {
+    ranges.iter().map(|range| range.start..range.end).collect()
+}
+
+pub fn bytes(path: PathBuf) -> Vec<u8> {
     path.into_os_string().into_vec()
 }
 
-fn path(bytes: Vec<u8>) -> PathBuf {
+pub fn path(bytes: Vec<u8>) -> PathBuf {
     OsString::from_vec(bytes).into()
 }

@@ -49,7 +49,8 @@ impl HostVmSlot {
             self.clear().await?;
         }
         let (head, keys) = (Snapshot::head_of(assignment)?, Keys::decode(&assignment.keys)?);
-        let vm = Vm::start(host, id.clone(), &head, &keys, Some(egress)).await?;
+        let template = &assignment.template_memory;
+        let vm = Vm::start_on_template(host, id.clone(), &head, template, &keys, egress).await?;
         // A broken start command is only logged, since the user may still want the sandbox's files.
         if head.machine.is_none()
             && let Err(error) =

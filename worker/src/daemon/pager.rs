@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 use coppice_pager::Pager;
 
-use super::supervisor::{Daemon, RunningDaemon, Supervisor};
+use super::supervisor::{Daemon, DaemonCommand, RunningDaemon, Supervisor};
 
 pub type PagerSupervisor = Supervisor<Pager>;
 pub type RunningPager = RunningDaemon<Pager>;
@@ -27,6 +27,33 @@ impl Daemon for Pager {
             self.retire().await?;
         }
         Ok(unused)
+    }
+
+    /// This happens at every start, so the pager always has the worker's release, settings and
+    /// environment. Guests only wait while the new server starts.
+    async fn upgrade(&self, command: &DaemonCommand) {
+        if !self.is_held() {
+            tracing::warn!(
+                "the pager is from an older release, and its guests die with it; to replace it, \
+                 drain this worker and restart it"
+            );
+        } else if let Err(error) =
+            Self::upgrade(self, &command.program, &command.arguments, &Self::environment()).await
+        {
+            tracing::error!("the pager keeps its program and settings: {error}");
+        }
+    }
+
+    fn replaces_its_process(&self) -> bool {
+        self.is_held()
+    }
+}
+
+impl RunningPager {
+    /// Returns once the pager has lost all of its processes, and so its mount.
+    pub async fn ended(&self) {
+        self.process.exited().await;
+        self.client.released().await;
     }
 }
 

@@ -11,7 +11,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use coppice_telemetry::LogFormat;
 use tokio::{net::UnixStream, sync::Mutex};
 
@@ -20,6 +20,9 @@ use crate::sys::{oom, process::Process, systemd};
 /// A killed worker may have left a daemon that holds the socket's lock but does not listen yet. The
 /// one that we start then exits, and we wait this long for the other.
 const OTHER_INSTANCE_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long a daemon may take to replace the process that listens on its socket.
+const SUCCESSOR_TIMEOUT: Duration = Duration::from_secs(30);
+const POLL_INTERVAL: Duration = Duration::from_millis(5);
 
 /// How to start a daemon.
 #[derive(Clone, Debug)]
@@ -36,20 +39,43 @@ pub trait Daemon: Clone {
     const NAME: &str;
     /// The environment variables that the daemon inherits. `None` means all.
     const ENVIRONMENT: Option<&[&str]>;
-    /// Whether VMs survive the daemon's restart. If so, one that runs with other arguments is
-    /// replaced.
+    /// Whether VMs survive the end of the whole daemon. If so, one that runs with other arguments is
+    /// killed and started again.
     const REPLACEABLE: bool;
 
     async fn connect(socket: &Path) -> Result<Self>;
 
     /// Tells the daemon to exit, unless a VM still needs it. Returns whether it will.
     async fn retire_if_unused(&self) -> Result<bool>;
+
+    /// Has a daemon that an earlier worker process started run this worker's program, if it can.
+    async fn upgrade(&self, _command: &DaemonCommand) {}
+
+    /// Whether the daemon is alive and can replace the process that listens on its socket.
+    fn replaces_its_process(&self) -> bool {
+        false
+    }
+
+    fn environment() -> Vec<(OsString, OsString)> {
+        let inherited = |name: &OsString| {
+            Self::ENVIRONMENT.is_none_or(|names| names.iter().any(|kept| name == kept))
+        };
+        let format = (LogFormat::VARIABLE.into(), LogFormat::of_this_process().name().into());
+        std::env::vars_os().filter(|(name, _)| inherited(name)).chain([format]).collect()
+    }
 }
 
 #[derive(Clone)]
 pub struct RunningDaemon<D> {
     pub client: D,
+    /// The process that listened on the socket when [`Supervisor::get`] returned this.
     pub process: Process,
+}
+
+impl<D: Daemon> RunningDaemon<D> {
+    pub fn has_ended(&self) -> bool {
+        self.process.has_exited() && !self.client.replaces_its_process()
+    }
 }
 
 pub struct Supervisor<D> {
@@ -66,10 +92,17 @@ impl<D: Daemon> Supervisor<D> {
     /// Returns the running daemon. Adopts or starts one if necessary.
     pub async fn get(&self) -> Result<RunningDaemon<D>> {
         let mut current = self.current.lock().await;
-        if let Some(daemon) = current.as_ref().filter(|daemon| !daemon.process.has_exited()) {
-            return Ok(daemon.clone());
+        if let Some(daemon) = current.as_ref() {
+            if !daemon.process.has_exited() {
+                return Ok(daemon.clone());
+            }
+            self.wait_for_successor(daemon).await?;
         }
         let daemon = match self.adopt().await {
+            Some(daemon) if current.is_none() => {
+                daemon.client.upgrade(&self.command).await;
+                daemon
+            }
             Some(daemon) => daemon,
             None => self.spawn().await.with_context(|| format!("starting the {}", D::NAME))?,
         };
@@ -93,8 +126,11 @@ impl<D: Daemon> Supervisor<D> {
     /// Ends the daemon, unless a VM still needs it.
     pub async fn release(&self) -> Result<()> {
         let Some(daemon) = self.current.lock().await.take() else { return Ok(()) };
-        if daemon.process.has_exited() || daemon.client.retire_if_unused().await? {
+        if daemon.has_ended() || daemon.client.retire_if_unused().await? {
             daemon.process.exited().await;
+            while !daemon.has_ended() {
+                tokio::time::sleep(POLL_INTERVAL).await;
+            }
             // A daemon that has dropped root cannot remove its own files.
             let socket = &self.command.socket;
             for file in [socket, &socket.with_added_extension("lock"), &self.file("pid")] {
@@ -106,6 +142,16 @@ impl<D: Daemon> Supervisor<D> {
 
     fn file(&self, extension: &str) -> PathBuf {
         self.data_dir.join(D::NAME).with_extension(extension)
+    }
+
+    /// Waits until a daemon whose process has exited either listens in a new one, or has ended.
+    async fn wait_for_successor(&self, daemon: &RunningDaemon<D>) -> Result<()> {
+        let deadline = Instant::now() + SUCCESSOR_TIMEOUT;
+        while !daemon.has_ended() && !self.listener().await.is_ok_and(|it| !it.has_exited()) {
+            ensure!(Instant::now() < deadline, "the {} has neither exited nor recovered", D::NAME);
+            tokio::time::sleep(POLL_INTERVAL).await;
+        }
+        Ok(())
     }
 
     /// Connects to the daemon of an earlier worker process. A replaceable one is killed if it has
@@ -138,12 +184,7 @@ impl<D: Daemon> Supervisor<D> {
     async fn spawn(&self) -> Result<RunningDaemon<D>> {
         let log = self.file("log");
         let mut command = Command::new(&self.command.program);
-        command.args(&self.command.arguments).current_dir("/");
-        if let Some(names) = D::ENVIRONMENT {
-            let kept = names.iter().filter_map(|name| Some((name, std::env::var_os(name)?)));
-            command.env_clear().envs(kept);
-        }
-        command.env(LogFormat::VARIABLE, LogFormat::of_this_process().name());
+        command.args(&self.command.arguments).current_dir("/").env_clear().envs(D::environment());
         // A full filesystem may refuse the log file, and the daemon must start even then.
         let stderr = File::create(&log).map_or_else(|_| Stdio::null(), Stdio::from);
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(stderr);
@@ -168,7 +209,7 @@ impl<D: Daemon> Supervisor<D> {
             {
                 bail!("it exited: {}", fs::read_to_string(&log).unwrap_or_default().trim());
             }
-            tokio::time::sleep(Duration::from_millis(5)).await;
+            tokio::time::sleep(POLL_INTERVAL).await;
         }
     }
 }

@@ -2,10 +2,12 @@
 
 pub mod cgroup;
 pub mod files;
+pub mod hold;
 pub mod info;
 pub mod jail;
 pub mod network;
 pub mod oom;
+pub mod page_cache;
 pub mod process;
 pub mod programs;
 pub mod spawn;

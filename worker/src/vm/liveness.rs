@@ -35,12 +35,12 @@ pub enum Stall {
 }
 
 impl Liveness {
-    /// Returns when the VMM or the pager has exited, or the guest has halted.
+    /// Returns when the VMM or the whole pager has exited, or the guest has halted.
     pub async fn ended(&self) {
         tokio::select! {
             () = self.vmm.exited() => {}
             () = self.console.halted() => {}
-            () = self.pager.process.exited() => {}
+            () = self.pager.ended() => {}
         }
     }
 
@@ -56,8 +56,8 @@ impl Liveness {
         let console = self.console.tail().await;
         let (cause, message) = if self.cgroup.was_oom_killed() {
             (ExitCause::OutOfMemory, OutOfMemory.to_string())
-        } else if self.pager.process.has_exited() {
-            (ExitCause::PagerDied, "the process that served its memory and disk ended".to_owned())
+        } else if self.pager.has_ended() {
+            (ExitCause::PagerDied, "the pager that served its memory and disk ended".to_owned())
         } else if let Some(panic) = console.panic() {
             (ExitCause::GuestPanicked, format!("the guest's kernel stopped with \"{panic}\""))
         } else if console.shut_down() {

@@ -1,6 +1,7 @@
 //! The two VMMs behind one trait. A driver is given paths to images, and knows nothing of storage.
 
 mod firecracker;
+mod overlay;
 mod page_diff;
 mod pagemap;
 mod qemu;
@@ -15,7 +16,7 @@ use anyhow::{Context, Result};
 use async_trait::async_trait;
 use coppice_proto::cluster::{Class, Size};
 
-pub use self::pagemap::MemoryMap;
+pub use self::{overlay::Overlay, pagemap::MemoryMap};
 use crate::sys::{
     info,
     jail::{Bind, Jail},
@@ -188,6 +189,8 @@ pub struct Launch {
     pub disk: PathBuf,
     /// Mapped privately, and never written. For a boot it holds zeros.
     pub memory: PathBuf,
+    /// What a restored guest has in place of some pages of `memory`.
+    pub overlay: Option<Overlay>,
     pub files: Files,
     /// Without these, the guest is restored from `memory` and [`Files::devices`].
     pub boot: Option<BootFiles>,

@@ -37,6 +37,10 @@ impl PageDiff {
         Ok(())
     }
 
+    pub fn note_saved(&mut self, offset: u64, bytes: &[u8]) {
+        self.0.extend((0..).map(|n| offset + n * PAGE).zip(bytes.chunks(PAGE_BYTES).map(xxh3_128)));
+    }
+
     fn copy_changed(&mut self, memory: &File, map: &MemoryMap, changes: &File) -> Result<()> {
         let mut buffer = vec![0; COPY_BYTES];
         for run in map.written()? {

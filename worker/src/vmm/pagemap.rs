@@ -49,6 +49,10 @@ impl MemoryMap {
         Ok(Self { pagemap: File::open(process.proc("pagemap"))?, mappings })
     }
 
+    pub fn mappings(&self) -> &[Run] {
+        &self.mappings
+    }
+
     pub fn mapped_bytes(&self) -> u64 {
         self.mappings.iter().map(|run| run.len).sum()
     }

@@ -6,7 +6,8 @@ use std::{
     ops::Range,
     os::unix::fs::{FileExt, OpenOptionsExt},
     path::{Path, PathBuf},
-    sync::{Arc, OnceLock},
+    slice,
+    sync::Arc,
 };
 
 use coppice_storage::Change;
@@ -16,18 +17,18 @@ use super::{
     PAGE,
     log::{self, BootId, Claim},
     pages::PageSet,
+    sync::{self, SyncStatus},
 };
 
 pub struct Layer {
     pub number: u64,
     dir: PathBuf,
+    boot: BootId,
     data: Arc<File>,
     log: File,
     log_end: Mutex<u64>,
     state: Mutex<State>,
-    /// Why a sync failed. The kernel drops what it could not write and reports that only once, so
-    /// a second try would succeed and claim pages that are gone.
-    lost: OnceLock<String>,
+    syncs: SyncStatus,
 }
 
 #[derive(Default)]
@@ -35,8 +36,6 @@ struct State {
     present: PageSet,
     /// The pages that are present but have no durable record yet.
     unclaimed: PageSet,
-    /// Whether a reader of the log would miss some of `unclaimed`.
-    unpublished: bool,
     dirty: bool,
     /// Whether the names of the files are durable.
     linked: bool,
@@ -48,7 +47,9 @@ impl Layer {
         let mut numbers = Vec::new();
         for entry in fs::read_dir(dir)? {
             let name = entry?.file_name();
-            if let Some((number, "data" | "log")) = name.to_str().and_then(|n| n.split_once('.')) {
+            if let Some((number, "data" | "log" | sync::UNFINISHED | sync::FAILED)) =
+                name.to_str().and_then(|name| name.split_once('.'))
+            {
                 numbers.extend(number.parse::<u64>());
             }
         }
@@ -57,12 +58,21 @@ impl Layer {
         Ok(numbers)
     }
 
-    pub fn create(dir: &Path, number: u64) -> io::Result<Self> {
+    pub fn create(dir: &Path, number: u64, boot: BootId) -> io::Result<Self> {
         let mut options = File::options();
         options.read(true).write(true).create(true).truncate(true).mode(0o600);
         let data = options.open(path(dir, number, "data"))?;
         let log = options.open(path(dir, number, "log"))?;
-        Ok(Self::new(dir, number, data, log, 0, State::default()))
+        Ok(Self {
+            number,
+            dir: dir.to_owned(),
+            boot,
+            data: Arc::new(data),
+            log,
+            log_end: Mutex::new(0),
+            state: Mutex::default(),
+            syncs: SyncStatus::open(path(dir, number, sync::UNFINISHED))?,
+        })
     }
 
     /// Opens a layer, unless it holds no page.
@@ -88,24 +98,21 @@ impl Layer {
                 let why = "its data file is shorter than its log says";
                 return Err(io::Error::new(io::ErrorKind::InvalidData, why));
             }
-            Ok(Some(Self::new(dir, number, data, log, end, State::replay(runs))))
+            Ok(Some(Self {
+                number,
+                dir: dir.to_owned(),
+                boot,
+                data: Arc::new(data),
+                log,
+                log_end: Mutex::new(end),
+                state: Mutex::new(State::replay(runs)),
+                syncs: SyncStatus::open(path(dir, number, sync::UNFINISHED))?,
+            }))
         };
         open().map_err(|error: io::Error| {
             let what = format!("cannot open layer {number} in {}: {error}", dir.display());
             io::Error::new(error.kind(), what)
         })
-    }
-
-    fn new(dir: &Path, number: u64, data: File, log: File, log_end: u64, state: State) -> Self {
-        Self {
-            number,
-            dir: dir.to_owned(),
-            data: Arc::new(data),
-            log,
-            log_end: Mutex::new(log_end),
-            state: Mutex::new(state),
-            lost: OnceLock::new(),
-        }
     }
 
     /// Deletes a layer for good. Without its log it is no layer, so that goes first.
@@ -116,7 +123,7 @@ impl Layer {
         };
         remove("log")?;
         File::open(dir)?.sync_all()?;
-        remove("data")
+        ["data", sync::UNFINISHED, sync::FAILED].into_iter().try_for_each(remove)
     }
 
     pub fn holds(&self, page: u64) -> bool {
@@ -131,28 +138,21 @@ impl Layer {
         self.data.read_exact_at(buffer, offset)
     }
 
+    /// Writes the data, and then claims the pages that are new to the layer. Both are in the host's
+    /// page cache before this returns, so they outlive the process. Only one write may run at a
+    /// time.
     pub fn write(&self, offset: u64, pages: &[u8]) -> io::Result<()> {
         self.data.write_all_at(pages, offset)?;
+        let run = offset / PAGE..(offset + pages.len() as u64) / PAGE;
+        if !run.clone().all(|page| self.holds(page)) {
+            self.append(Claim::During(self.boot), slice::from_ref(&run))?;
+        }
         let mut state = self.state.lock();
         state.dirty = true;
-        for page in offset / PAGE..(offset + pages.len() as u64) / PAGE {
+        for page in run {
             if state.present.insert(page) {
                 state.unclaimed.insert(page);
-                state.unpublished = true;
             }
-        }
-        Ok(())
-    }
-
-    /// Lets other processes see every page, without a sync. No write may run meanwhile.
-    pub fn publish(&self, boot: BootId) -> io::Result<()> {
-        self.check_intact()?;
-        let state = self.state.lock();
-        if state.unpublished {
-            let unclaimed = state.unclaimed.clone();
-            drop(state);
-            self.append(Claim::During(boot), &unclaimed)?;
-            self.state.lock().unpublished = false;
         }
         Ok(())
     }
@@ -167,7 +167,7 @@ impl Layer {
             }
             (state.unclaimed.clone(), state.linked)
         };
-        let flushed = self.make_durable(&unclaimed, linked);
+        let flushed = self.syncs.track(&self.data, || self.make_durable(&unclaimed, linked));
         let mut state = self.state.lock();
         if flushed.is_ok() {
             state.unclaimed.subtract(&unclaimed);
@@ -181,7 +181,7 @@ impl Layer {
     /// Syncs the data, then the directory entries, then the log record. After a power cut, no
     /// record then claims data that was lost.
     fn make_durable(&self, unclaimed: &PageSet, linked: bool) -> io::Result<()> {
-        self.sync(&self.data)?;
+        self.syncs.sync(&self.data)?;
         if !linked {
             // The VM's directory, which holds this one, is new too and also needs a sync.
             for dir in self.dir.ancestors().take(3) {
@@ -189,39 +189,33 @@ impl Layer {
             }
         }
         if !linked || !unclaimed.is_empty() {
-            self.append(Claim::Durable, unclaimed)?;
-            self.sync(&self.log)?;
+            self.append(Claim::Durable, &unclaimed.runs())?;
+            self.syncs.sync(&self.log)?;
         }
         Ok(())
     }
 
     /// A record that fails halfway is overwritten by the next.
-    fn append(&self, claim: Claim, pages: &PageSet) -> io::Result<()> {
+    fn append(&self, claim: Claim, runs: &[Range<u64>]) -> io::Result<()> {
         let mut end = self.log_end.lock();
-        let bytes = log::encode(*end, claim, &pages.runs());
+        let bytes = log::encode(*end, claim, runs);
         self.log.write_all_at(&bytes, *end)?;
         *end += bytes.len() as u64;
         Ok(())
     }
 
-    fn sync(&self, file: &File) -> io::Result<()> {
-        if let Err(error) = file.sync_data() {
-            self.lost.get_or_init(|| error.to_string());
-        }
-        self.check_intact()
+    pub fn check_intact(&self) -> io::Result<()> {
+        self.syncs.check()
     }
 
-    fn check_intact(&self) -> io::Result<()> {
-        let Some(cause) = self.lost.get() else { return Ok(()) };
-        Err(io::Error::other(format!("unflushed writes were lost, so check the device: {cause}")))
-    }
-
+    /// After a failed sync, this leaves out the pages that no earlier sync made durable.
     pub fn into_change(self) -> Change {
-        let runs = self.state.into_inner().present.runs().into_iter();
-        Change {
-            file: self.data,
-            ranges: runs.map(|run| run.start * PAGE..run.end * PAGE).collect(),
+        let State { mut present, unclaimed, .. } = self.state.into_inner();
+        if self.syncs.check().is_err() {
+            present.subtract(&unclaimed);
         }
+        let ranges = present.runs().into_iter().map(|run| run.start * PAGE..run.end * PAGE);
+        Change { file: self.data, ranges: ranges.collect() }
     }
 }
 

@@ -9,6 +9,7 @@
 mod layer;
 mod log;
 mod pages;
+mod sync;
 #[cfg(test)]
 mod tests;
 
@@ -37,7 +38,7 @@ pub struct Sealed(pub(crate) u64);
 /// What the layers in a directory hold, oldest first, up to the seal `through`.
 ///
 /// With `None` it is all that they hold, which for a disk that is no longer attached includes
-/// everything the guest flushed, even if the pager or the host died.
+/// everything the guest flushed, even if the host died.
 pub fn changes(layers: &Path, through: Option<Sealed>) -> io::Result<Vec<Change>> {
     changes_during(BootId::current()?, layers, through)
 }
@@ -51,7 +52,13 @@ fn changes_during(boot: BootId, dir: &Path, through: Option<Sealed>) -> io::Resu
     let mut changes = Vec::new();
     for number in numbers.into_iter().filter(|n| through.is_none_or(|sealed| *n <= sealed.0)) {
         let layer = Layer::open(dir, number, boot, File::options().read(true))?;
-        changes.extend(layer.map(Layer::into_change));
+        match layer {
+            Some(layer) if through.is_some() => {
+                layer.check_intact()?;
+                changes.push(layer.into_change());
+            }
+            layer => changes.extend(layer.map(Layer::into_change)),
+        }
     }
     Ok(changes)
 }
@@ -75,6 +82,21 @@ impl Layers {
 
     fn open_during(boot: BootId, dir: &Path) -> io::Result<Self> {
         fs::create_dir_all(dir)?;
+        Self::load(boot, dir, |last| last + 1)
+    }
+
+    /// Takes over from a process that has died, after the last seal that it reported had opened
+    /// the layer `open`. Every write that it finished is there.
+    pub fn resume(dir: &Path, open: u64) -> io::Result<Self> {
+        Self::resume_during(BootId::current()?, dir, open)
+    }
+
+    fn resume_during(boot: BootId, dir: &Path, open: u64) -> io::Result<Self> {
+        Self::load(boot, dir, |last| last.max(open))
+    }
+
+    /// `open` chooses the open layer, given the number of the last one in the directory.
+    fn load(boot: BootId, dir: &Path, open: impl FnOnce(u64) -> u64) -> io::Result<Self> {
         let numbers = Layer::numbers(dir)?;
         let mut stack = Vec::new();
         for &number in &numbers {
@@ -87,13 +109,18 @@ impl Layers {
             dir: dir.to_owned(),
             boot,
             stack: RwLock::new(stack),
-            open: Mutex::new(Some(numbers.last().map_or(1, |last| last + 1))),
+            open: Mutex::new(Some(open(numbers.last().copied().unwrap_or(0)))),
             flushing: Mutex::new(()),
         })
     }
 
     pub fn dir(&self) -> &Path {
         &self.dir
+    }
+
+    /// The number of the layer that takes writes. It is 0 once the layers are closed.
+    pub fn open_number(&self) -> u64 {
+        self.open.lock().unwrap_or(0)
     }
 
     /// Fills `buffer` where a layer holds the page, and returns the parts of it that none does.
@@ -131,7 +158,7 @@ impl Layers {
         let layer = match top {
             Some(layer) => layer,
             None => {
-                let layer = Arc::new(Layer::create(&self.dir, number)?);
+                let layer = Arc::new(Layer::create(&self.dir, number, self.boot)?);
                 self.stack.write().push(layer.clone());
                 layer
             }
@@ -150,8 +177,7 @@ impl Layers {
     pub fn seal(&self) -> io::Result<Sealed> {
         let mut open = self.open.lock();
         let number = open.ok_or_else(closed)?;
-        let stack = self.stack.read().clone();
-        stack.iter().try_for_each(|layer| layer.publish(self.boot))?;
+        self.stack.read().iter().try_for_each(|layer| layer.check_intact())?;
         *open = Some(number + 1);
         Ok(Sealed(number))
     }

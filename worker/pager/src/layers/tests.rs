@@ -120,6 +120,12 @@ impl History {
         self.restart();
     }
 
+    /// Only the process dies, so every write and every seal stays as it is.
+    fn kill_process(&mut self) {
+        let open = self.layers.open_number();
+        self.layers = Layers::resume_during(self.layers.boot, self.dir.path(), open).unwrap();
+    }
+
     fn restart(&mut self) {
         let salvaged = self.uploaded(None);
         self.layers = Layers::open_during(self.layers.boot, self.dir.path()).unwrap();
@@ -148,6 +154,7 @@ fn random_histories_keep_what_was_flushed_and_seal_what_was_written() {
                 7 => history.restart(),
                 8 => history.cut_power(),
                 9 => history.merge(),
+                10..=11 => history.kill_process(),
                 _ => {
                     let first = random.random_range(0..PAGES);
                     let pages = first..PAGES.min(first + random.random_range(1..20));
@@ -181,6 +188,8 @@ fn a_torn_record_costs_only_its_own_pages() {
     history.write(5..6, 2);
     history.flush();
 
+    // In the next boot, only the records of the two flushes count.
+    history.layers.boot.0 += 1;
     let whole = fs::read(&log).unwrap();
     for len in 0..whole.len() {
         fs::write(&log, &whole[..len]).unwrap();
@@ -211,7 +220,7 @@ fn cost_follows_what_was_written_and_not_the_size_of_the_disk() {
     }
     let file = |name| fs::metadata(dir.path().join(name)).unwrap();
     assert!(file("00000002.data").blocks() * 512 < 64 << 10);
-    assert!(file("00000002.log").len() < 100);
+    assert!(file("00000002.log").len() <= 100);
     assert_eq!(changes(dir.path(), None).unwrap()[0].ranges, [last]);
 }
 

@@ -1,28 +1,36 @@
 use std::{
     fs::{self, File},
-    os::unix::fs::FileExt,
+    os::{fd::AsRawFd, unix::fs::FileExt},
+    path::Path,
     thread,
 };
 
 use coppice_pager::{Attach, Sealed, changes};
 use coppice_storage::ImageRef;
+use nix::{
+    libc,
+    sys::{
+        signal::{SigHandler, Signal, signal},
+        stat::{Mode, SFlag, mknod},
+    },
+};
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 use tokio::task::spawn_blocking;
 
 use crate::{MIB, host::Host};
 
-fn read(disk: &File, offset: usize, len: usize) -> Vec<u8> {
+pub fn read(disk: &File, offset: usize, len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];
     disk.read_exact_at(&mut bytes, offset as u64).unwrap();
     bytes
 }
 
-fn write(disk: &File, model: &mut [u8], offset: usize, bytes: &[u8]) {
+pub fn write(disk: &File, model: &mut [u8], offset: usize, bytes: &[u8]) {
     disk.write_all_at(bytes, offset as u64).unwrap();
     model[offset..][..bytes.len()].copy_from_slice(bytes);
 }
 
-async fn snapshot(host: &Host, base: &ImageRef, through: Option<Sealed>) -> ImageRef {
+pub async fn snapshot(host: &Host, base: &ImageRef, through: Option<Sealed>) -> ImageRef {
     let upload = host.upload();
     let image = upload.write(base, changes(&host.path("vm"), through).unwrap()).await.unwrap();
     upload.finish().await.unwrap();
@@ -98,7 +106,7 @@ pub async fn writers_to_parts_of_one_page_keep_each_others_bytes(host: Host) {
     assert!(read(&disk, 0, model.len()) == model);
 }
 
-pub async fn flushed_writes_outlive_a_killed_pager(mut host: Host) {
+pub async fn flushed_writes_outlive_the_loss_of_both_processes(mut host: Host) {
     let (base, mut model) = host.image(MIB).await;
     let disk = host.disk("vm", &base).await;
     write(&disk, &mut model, 100, &[1; 9000]);
@@ -107,7 +115,7 @@ pub async fn flushed_writes_outlive_a_killed_pager(mut host: Host) {
     disk.sync_all().unwrap();
 
     let old = host.pager.clone();
-    host.process.kill().await.unwrap();
+    host.kill().await;
     assert!(old.attachments().await.unwrap_err().is_gone());
     let salvaged = snapshot(&host, &base, None).await;
     host.restart().await;
@@ -151,4 +159,53 @@ pub async fn a_cold_read_holds_up_no_warm_one_and_ends_at_detach(host: Host) {
     }
     host.restore_chunks();
     assert!(read(&host.disk("vm", &base).await, 0, MIB) == model);
+}
+
+pub async fn slow_disks_hold_up_no_other_vm(host: Host) {
+    let (image, bytes) = host.image(MIB).await;
+    let (memory, healthy) = (host.memory("memory", &image).await, host.disk("vm", &image).await);
+    // Creating a layer's file blocks while this process holds a lease on it.
+    let (mut leases, mut writes) = (Vec::new(), Vec::new());
+    let more_than_threads = 2 * thread::available_parallelism().unwrap().get() + 3;
+    for name in (0..more_than_threads).map(|number| format!("slow-{number}")) {
+        let disk = host.disk(&name, &image).await;
+        leases.push(Lease::take(&host.path(&name).join("00000001.data")));
+        writes.push(spawn_blocking(move || disk.write_all_at(&[1; 4096], 0)));
+        host.stalled_by(&name, "slow").await;
+    }
+    healthy.write_all_at(&[2; 4096], 0).unwrap();
+    assert!(read(&healthy, 0, 8192) == [&[2; 4096], &bytes[4096..8192]].concat());
+    assert!(fs::read(memory).unwrap() == bytes);
+    assert!(!writes.iter().any(|write| write.is_finished()));
+    drop(leases);
+    for write in writes {
+        write.await.unwrap().unwrap();
+    }
+}
+
+/// Keeps other processes from opening a file for writing, until it is dropped.
+struct Lease(File);
+
+impl Lease {
+    fn take(path: &Path) -> Self {
+        // A process that another test is starting may hold a copy of any descriptor for a moment,
+        // and a writable one would prevent the lease.
+        mknod(path, SFlag::S_IFREG, Mode::S_IRWXU, 0).unwrap();
+        let lease = Self(File::open(path).unwrap());
+        // SAFETY: Ignoring a signal installs no handler.
+        unsafe { signal(Signal::SIGIO, SigHandler::SigIgn) }.unwrap();
+        assert_eq!(lease.set(libc::F_RDLCK), 0);
+        lease
+    }
+
+    fn set(&self, kind: i32) -> i32 {
+        // SAFETY: The call takes an open descriptor and two integers.
+        unsafe { libc::fcntl(self.0.as_raw_fd(), libc::F_SETLEASE, kind) }
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.set(libc::F_UNLCK);
+    }
 }

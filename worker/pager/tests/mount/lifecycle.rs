@@ -80,15 +80,17 @@ pub async fn a_retired_pager_serves_until_the_last_detach_and_leaves_nothing(mut
     host.pager.seal("vm").await.unwrap();
     host.pager.detach("vm").await.unwrap();
 
-    assert!(host.process.wait().await.unwrap().success());
+    assert!(host.first_holder.wait().await.unwrap().success());
     assert_eq!(fs::read_dir(host.path("mount")).unwrap().count(), 0);
-    assert!(!host.path("socket").exists() && !host.path("socket.lock").exists());
+    let names = fs::read_dir(host.path("")).unwrap().map(|entry| entry.unwrap().file_name());
+    assert_eq!(names.filter(|name| name.to_str().unwrap().starts_with("socket")).count(), 0);
+    host.pager.released().await;
     assert!(host.pager.attachments().await.unwrap_err().is_gone());
     assert!(Pager::connect(&host.path("socket")).await.unwrap_err().is_gone());
 
     host.restart().await;
     host.pager.retire().await.unwrap();
-    assert!(host.process.wait().await.unwrap().success());
+    assert!(host.first_holder.wait().await.unwrap().success());
 }
 
 pub async fn a_second_pager_leaves_a_live_one_alone(host: Host) {

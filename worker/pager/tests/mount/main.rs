@@ -5,6 +5,9 @@ mod disk;
 mod host;
 mod lifecycle;
 mod memory;
+mod restarts;
+mod tmpbench;
+mod restore;
 mod vmm;
 
 use std::{env, path::Path, process::ExitCode, time::Duration};
@@ -33,7 +36,8 @@ fn main() -> ExitCode {
         disk::any_mix_of_reads_writes_and_snapshots_matches_a_plain_buffer,
         disk::a_base_under_another_key_is_read_once_that_key_is_added,
         disk::writers_to_parts_of_one_page_keep_each_others_bytes,
-        disk::flushed_writes_outlive_a_killed_pager,
+        disk::flushed_writes_outlive_the_loss_of_both_processes,
+        disk::slow_disks_hold_up_no_other_vm,
         disk::a_full_host_disk_stalls_a_write_until_there_is_room,
         disk::a_cold_read_holds_up_no_warm_one_and_ends_at_detach,
         memory::branches_share_one_file_that_stays_warm_after_them,
@@ -44,11 +48,23 @@ fn main() -> ExitCode {
         memory::scattered_faults_fetch_little_more_than_they_touch,
         memory::prefetched_pages_need_no_store,
         memory::the_least_recently_used_file_is_evicted,
+        restore::a_copy_holds_its_ranges_end_to_end_or_fails,
+        restore::pushed_pages_are_in_the_page_cache_before_any_read,
+        restore::a_disks_first_reads_are_reported_once,
         lifecycle::attach_and_detach_are_idempotent,
         lifecycle::bad_requests_are_refused_with_their_cause,
         lifecycle::only_a_bind_mount_lets_another_user_in,
         lifecycle::a_retired_pager_serves_until_the_last_detach_and_leaves_nothing,
         lifecycle::a_second_pager_leaves_a_live_one_alone,
+        restarts::random_kills_and_upgrades_cost_readers_and_writers_nothing,
+        restarts::a_kill_during_any_call_changes_none_of_its_results,
+        restarts::a_seal_that_left_no_file_holds_for_the_successor,
+        restarts::stalled_requests_are_answered_by_a_later_server,
+        restarts::a_server_that_cannot_exit_until_it_is_answered_is_replaced,
+        restarts::an_upgrade_runs_the_new_program_or_else_keeps_the_old,
+        restarts::guests_wait_while_no_server_can_start,
+        restarts::a_successor_remembers_a_failed_sync,
+        tmpbench::speed,
     ];
     libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
 }

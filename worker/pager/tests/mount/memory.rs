@@ -24,9 +24,9 @@ pub async fn branches_share_one_file_that_stays_warm_after_them(host: Host) {
     host.pager.detach("b").await.unwrap();
 
     assert_eq!(host.memory("d", &image).await, path);
-    let served = host.io("wchar");
+    let served = host.io("wchar").await;
     Vmm::start(&path).check(0..bytes.len(), &bytes).await;
-    assert!(host.io("wchar") - served < MIB, "the pages were served again");
+    assert!(host.io("wchar").await - served < MIB, "the pages were served again");
 }
 
 pub async fn nothing_changes_a_memory_file(host: Host) {
@@ -36,10 +36,10 @@ pub async fn nothing_changes_a_memory_file(host: Host) {
     let file = File::options().read(true).write(true).open(&path).unwrap();
     let mut user = Command::new("sh");
     user.args(["-c", "echo hello"]).stdout(file.try_clone().unwrap()).stderr(Stdio::null());
-    let served = host.io("wchar");
+    let served = host.io("wchar").await;
     assert!(!user.uid(61_234).gid(61_234).status().await.unwrap().success());
     assert!(fs::read(&path).unwrap() == bytes);
-    assert!(host.io("wchar") - served < 4096, "the write reached the page cache");
+    assert!(host.io("wchar").await - served < 4096, "the write reached the page cache");
 
     for len in [10, 8192] {
         let refusal = file.write_at(&vec![1; len], 4096).unwrap_err();
@@ -115,22 +115,22 @@ pub async fn scattered_faults_fetch_little_more_than_they_touch(host: Host) {
     const PIECE: usize = 256 << 10;
     let (image, bytes) = host.image(200 * PIECE).await;
     let mut vmm = Vmm::start(&host.memory("a", &image).await);
-    let before = host.io("rchar");
+    let before = host.io("rchar").await;
     for start in [131, 17, 180, 66].map(|piece| piece * PIECE + 5 * 4096) {
         vmm.check(start..start + PIECE, &bytes).await;
     }
     until(async || host.pager.stall("a").await.unwrap().is_none()).await;
-    let fetched = host.io("rchar") - before;
+    let fetched = host.io("rchar").await - before;
     assert!(fetched < bytes.len() * 6 / 100, "touching 2% fetched {fetched} bytes");
 }
 
 pub async fn prefetched_pages_need_no_store(host: Host) {
     let (image, bytes) = host.image(8 * MIB).await;
-    let before = host.io("rchar");
+    let before = host.io("rchar").await;
     let prefetch = vec![6 << 20..7 << 20, 1 << 40..1 << 41];
     let request = Attach { prefetch, ..host.request("a", Some(&image), &ImageRef::zeros(0)) };
     let path = host.pager.attach(request).await.unwrap().memory.unwrap();
-    until(async || host.io("rchar") - before > MIB).await;
+    until(async || host.io("rchar").await - before > MIB).await;
     host.hide_chunks();
     Vmm::start(&path).check(6 * MIB + MIB / 4..6 * MIB + MIB / 2, &bytes).await;
 }

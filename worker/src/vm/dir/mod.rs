@@ -108,6 +108,11 @@ impl VmDir {
         self.path.join("jail")
     }
 
+    /// The content of an [`Overlay`](crate::vmm::Overlay), until it is written.
+    pub fn overlay(&self) -> PathBuf {
+        self.path.join("overlay")
+    }
+
     pub fn files(&self) -> Files {
         Files {
             devices: self.path.join("devices"),

@@ -26,7 +26,7 @@ use super::{
 use crate::{
     sys::process::Process,
     vmm::{
-        DISK_BYTES_PER_S, DISK_OPS_PER_S, Files, KERNEL_ARGS, Launch, MemoryMap, Monitor, Pages,
+        DISK_BYTES_PER_S, DISK_OPS_PER_S, Files, KERNEL_ARGS, Launch, MemoryMap, Monitor, Overlay, Pages,
         mac_text, name, page_diff::PageDiff,
     },
 };
@@ -123,7 +123,18 @@ impl FirecrackerMonitor {
         self.put("/actions", InstanceActionInfo { action_type: ActionType::InstanceStart }).await
     }
 
-    async fn restore(&self) -> Result<()> {
+    async fn restore(&mut self, overlay: Option<&Overlay>) -> Result<()> {
+        let Some(overlay) = overlay else { return self.load(true).await };
+        // Its answer also shows that the jailer has become Firecracker, whose calls are traced.
+        let version = self.version().await?;
+        let written = overlay.write_during(&self.process, self.load(false)).await?;
+        if version.omits_received_packets() {
+            self.diff = written;
+        }
+        self.resume().await
+    }
+
+    async fn load(&self, resume: bool) -> Result<()> {
         let memory =
             MemoryBackend { backend_type: BackendType::File, backend_path: name::MEMORY.into() };
         let load = SnapshotLoadParams {
@@ -131,7 +142,7 @@ impl FirecrackerMonitor {
             mem_backend: Some(memory),
             mem_file_path: None,
             enable_diff_snapshots: Some(true),
-            resume_vm: Some(true),
+            resume_vm: Some(resume),
         };
         self.put("/snapshot/load", load).await
     }
@@ -154,7 +165,7 @@ impl FirecrackerMonitor {
 #[async_trait]
 impl Monitor for FirecrackerMonitor {
     async fn start(&mut self, launch: &Launch) -> Result<()> {
-        if launch.boot.is_some() { self.boot(launch.size).await } else { self.restore().await }
+        if launch.boot.is_some() { self.boot(launch.size).await } else { self.restore(launch.overlay.as_ref()).await }
     }
 
     async fn pause(&mut self) -> Result<()> {

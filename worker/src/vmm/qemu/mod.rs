@@ -39,6 +39,8 @@ use crate::sys::{
 };
 
 const TRANSLATION_CACHE_MIB: u64 = 128;
+/// QEMU reads saved device state from its standard input.
+const DEVICES_URI: &str = "fd:0";
 
 /// An emulated guest reads the host's time stamp counter, but cannot measure its rate reliably.
 static TSC_KHZ: LazyLock<u128> = LazyLock::new(|| {
@@ -159,9 +161,11 @@ fn arguments(launch: &Launch) -> Vec<String> {
     } else {
         // Device state has the format of a migration stream, less its first section.
         options.push(("-global", "migration.send-configuration=off".to_owned()));
-        options.push(("-incoming", "fd:0".to_owned()));
+        let incoming = if launch.overlay.is_some() { "defer" } else { DEVICES_URI };
+        options.push(("-incoming", incoming.to_owned()));
     }
-    let flags = ["-nodefaults", "-no-user-config", "-no-reboot"].map(str::to_owned);
+    // With `-S` the guest waits for the monitor, and so for its uplink.
+    let flags = ["-nodefaults", "-no-user-config", "-no-reboot", "-S"].map(str::to_owned);
     let options = options.into_iter().flat_map(|(option, value)| [option.to_owned(), value]);
     flags.into_iter().chain(options).collect()
 }

@@ -2,9 +2,10 @@
 
 use anyhow::{Result, ensure};
 use async_trait::async_trait;
+use coppice_telemetry::Phase;
 use serde_json::json;
 
-use super::api::execute;
+use super::{DEVICES_URI, api::execute};
 use crate::{
     sys::process::Process,
     vmm::{Files, Launch, MemoryMap, Monitor, Pages, name, page_diff::PageDiff},
@@ -24,7 +25,12 @@ impl QemuMonitor {
 
 #[async_trait]
 impl Monitor for QemuMonitor {
-    async fn start(&mut self, _: &Launch) -> Result<()> {
+    async fn start(&mut self, launch: &Launch) -> Result<()> {
+        if let Some(overlay) = &launch.overlay {
+            let started = Phase::Start.of(execute(&self.process, "query-status", json!({})));
+            (self.diff, ()) = tokio::try_join!(overlay.write_once_mapped(&self.process), started)?;
+            execute(&self.process, "migrate-incoming", json!({"uri": DEVICES_URI})).await?;
+        }
         // The command line has configured everything. If the state is still loading, QEMU resumes
         // afterwards.
         self.resume().await

@@ -34,8 +34,10 @@ mod programs;
 mod proxies;
 mod registries;
 mod restarts;
+mod restores;
 mod runtime;
 mod sandboxes;
+mod sharing;
 mod snapshots;
 mod stalled_vcpus;
 mod store_faults;
@@ -66,10 +68,12 @@ pub fn all() -> Vec<Case> {
         confinement::cases(),
         hostile_guests::cases(),
         suspend::cases(),
+        restores::cases(),
         snapshots::cases(),
         branches::cases(),
         lifetime::cases(),
         collection::cases(),
+        sharing::cases(),
         store_faults::cases(),
         stalled_vcpus::cases(),
         access::cases(),
