@@ -21,6 +21,7 @@ mod revocations;
 mod rows;
 mod standby;
 mod table;
+mod template_memory;
 mod templates;
 mod tenants;
 #[cfg(test)]

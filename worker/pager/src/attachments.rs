@@ -1,5 +1,7 @@
 //! Which VMs the pager serves, and everything that a worker can do to them.
 
+mod restore;
+
 use std::{
     collections::{BTreeMap, HashMap, HashSet, VecDeque},
     ops::Range,

@@ -84,7 +84,6 @@ impl Files {
 
     /// Puts whole pages of a memory file in the kernel's page cache. It blocks while a read of one
     /// of them is unanswered, and fails with `ENOENT` until the kernel has looked the file up.
-    #[allow(dead_code)]
     pub fn store(&self, inode: u64, offset: u64, data: &[u8]) -> io::Result<()> {
         self.kernel.notify(&Notification::Store { inode, offset, data })
     }

@@ -19,6 +19,7 @@ mod endpoints;
 mod error;
 mod files;
 mod filesystem;
+mod first_reads;
 mod fuse;
 mod handover;
 mod holder;

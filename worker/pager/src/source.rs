@@ -52,12 +52,19 @@ impl Source {
         if ranges.is_empty() {
             return;
         }
-        let image = self.image.clone();
-        tokio::spawn(self.dropped.clone().run_until_cancelled_owned(async move {
+        self.in_background(|image| async move {
             if let Err(error) = image.prefetch(&ranges).await {
                 tracing::debug!(%error, "a prefetch failed; its pages will come on demand");
             }
-        }));
+        });
+    }
+
+    /// Does `work` with the image, for as long as this source is in use.
+    pub fn in_background<F>(&self, work: impl FnOnce(Image) -> F)
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        tokio::spawn(self.dropped.clone().run_until_cancelled_owned(work(self.image.clone())));
     }
 }
 

@@ -3,6 +3,7 @@
 mod balloon;
 mod disk_limits;
 mod firecracker;
+mod overlay;
 mod page_diff;
 mod pagemap;
 mod qemu;
@@ -18,7 +19,7 @@ use anyhow::{Context, Result};
 use async_trait::async_trait;
 use coppice_proto::cluster::{Class, Size};
 
-pub use self::{disk_limits::DiskLimits, pagemap::MemoryMap};
+pub use self::{disk_limits::DiskLimits, overlay::Overlay, pagemap::MemoryMap};
 use crate::sys::{
     info,
     jail::{Bind, Jail},
@@ -203,6 +204,8 @@ pub struct Launch {
     pub disk_limits: DiskLimits,
     /// Mapped privately, and never written. For a boot it holds zeros.
     pub memory: PathBuf,
+    /// What a restored guest has in place of some pages of `memory`.
+    pub overlay: Option<Overlay>,
     pub files: Files,
     /// Without these, the guest is restored from `memory` and [`Files::devices`].
     pub boot: Option<BootFiles>,

@@ -6,6 +6,7 @@ mod host;
 mod lifecycle;
 mod memory;
 mod restarts;
+mod restore;
 mod vmm;
 
 use std::{env, path::Path, process::ExitCode, time::Duration};
@@ -46,6 +47,9 @@ fn main() -> ExitCode {
         memory::scattered_faults_fetch_little_more_than_they_touch,
         memory::prefetched_pages_need_no_store,
         memory::the_least_recently_used_file_is_evicted,
+        restore::a_copy_holds_its_ranges_end_to_end_or_fails,
+        restore::pushed_pages_are_in_the_page_cache_before_any_read,
+        restore::a_disks_first_reads_are_reported_once,
         lifecycle::attach_and_detach_are_idempotent,
         lifecycle::bad_requests_are_refused_with_their_cause,
         lifecycle::only_a_bind_mount_lets_another_user_in,

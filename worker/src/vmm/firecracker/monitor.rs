@@ -25,8 +25,8 @@ use super::{
 use crate::{
     sys::process::Process,
     vmm::{
-        DiskLimits, Files, KERNEL_ARGS, Launch, MemoryMap, Monitor, Pages, balloon, mac_text, name,
-        page_diff::PageDiff,
+        DiskLimits, Files, KERNEL_ARGS, Launch, MemoryMap, Monitor, Overlay, Pages, balloon,
+        mac_text, name, page_diff::PageDiff,
     },
 };
 
@@ -144,7 +144,18 @@ impl FirecrackerMonitor {
         self.put("/actions", InstanceActionInfo { action_type: ActionType::InstanceStart }).await
     }
 
-    async fn restore(&self) -> Result<()> {
+    async fn restore(&mut self, overlay: Option<&Overlay>) -> Result<()> {
+        let Some(overlay) = overlay else { return self.load(true).await };
+        // Its answer also shows that the jailer has become Firecracker, whose calls are traced.
+        let version = self.version().await?;
+        let written = overlay.write_during(&self.process, self.load(false)).await?;
+        if version.omits_received_packets() {
+            self.diff = written;
+        }
+        self.resume().await
+    }
+
+    async fn load(&self, resume: bool) -> Result<()> {
         let memory =
             MemoryBackend { backend_type: BackendType::File, backend_path: name::MEMORY.into() };
         let load = SnapshotLoadParams {
@@ -152,7 +163,7 @@ impl FirecrackerMonitor {
             mem_backend: Some(memory),
             mem_file_path: None,
             enable_diff_snapshots: Some(true),
-            resume_vm: Some(true),
+            resume_vm: Some(resume),
         };
         self.put("/snapshot/load", load).await
     }
@@ -184,7 +195,7 @@ impl Monitor for FirecrackerMonitor {
         if launch.boot.is_some() {
             self.boot(launch.size, launch.disk_limits).await
         } else {
-            self.restore().await
+            self.restore(launch.overlay.as_ref()).await
         }
     }
 

@@ -39,6 +39,7 @@ mod programs;
 mod proxies;
 mod registries;
 mod restarts;
+mod restores;
 mod runtime;
 mod sandboxes;
 mod sharing;
@@ -77,6 +78,7 @@ pub fn all() -> Vec<Case> {
         hostile_guests::cases(),
         suspend::cases(),
         standby::cases(),
+        restores::cases(),
         snapshots::cases(),
         branches::cases(),
         lifetime::cases(),
