@@ -54,8 +54,9 @@ nix::ioctl_readwrite_bad!(
     Query
 );
 
-/// Lists the extents that are free now, up to [`MAX_FREE_EXTENTS`]. ext4 counts a block as free
-/// only once the journal has committed its release, so the disk no longer refers to any of them.
+/// Lists the extents that are free now, up to [`MAX_FREE_EXTENTS`]. With `data=ordered`, as the
+/// root is mounted, ext4 counts a block as free only once the journal has committed its release. So
+/// the disk no longer refers to any of them.
 pub fn list(root: &File) -> io::Result<FreeBlocks> {
     let end = Record {
         device: u32::MAX,

@@ -41,7 +41,7 @@ pub use client::Pager;
 use coppice_storage::StoreConfig;
 pub use error::{Error, Result};
 use futures::future::BoxFuture;
-pub use layers::{Sealed, changes};
+pub use layers::{Sealed, changes, changes_with};
 
 use self::{
     handover::{Inherited, Role, Shared},

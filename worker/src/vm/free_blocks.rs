@@ -47,10 +47,7 @@ impl FreeBlocks {
     /// The changes in `layers` up to `through`, which is a later seal, with the zeros in their
     /// place among them.
     pub fn among_changes(self, layers: &Path, through: Option<Sealed>) -> io::Result<Vec<Change>> {
-        let earlier = coppice_pager::changes(layers, Some(self.after))?.len();
-        let mut changes = coppice_pager::changes(layers, through)?;
-        changes.insert(earlier.min(changes.len()), Change::zeros(self.ranges));
-        Ok(changes)
+        coppice_pager::changes_with(layers, through, self.after, Change::zeros(self.ranges))
     }
 }
 

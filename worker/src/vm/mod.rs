@@ -261,14 +261,14 @@ impl Vm {
         let recording = self.recording.take().map(Recording::finish);
         // Each failed snapshot leaves a layer, so merge them. This snapshot works even if the merge
         // fails.
-        let mut lost_listing = false;
+        let (mut may_list, mut lost_listing) = (true, false);
         if self.sealed.is_some() {
             lost_listing = self.free_blocks.take().is_some();
-            if let Err(error) = self.liveness.pager.client.merge(&self.liveness.name).await {
-                tracing::warn!("{error}");
-            }
+            let merged = self.liveness.pager.client.merge(&self.liveness.name).await;
+            // A merge whose call failed may yet run, and move later writes below a listing's seal.
+            may_list = merged.inspect_err(|error| tracing::warn!("{error}")).is_ok();
         }
-        self.sync_and_pause(|has_freed_blocks| has_freed_blocks || lost_listing).await?;
+        self.sync_and_pause(|has_freed| may_list && (has_freed || lost_listing)).await?;
         if let Some(recording) = recording {
             self.working_set = recording.await;
         }
@@ -309,7 +309,7 @@ impl Vm {
         let reply =
             self.liveness.with_timeout(SAVE_TIMEOUT * 2, self.agent.sync(SAVE_TIMEOUT)).await?;
         ensure!(reply.synced, "the guest did not flush its disk");
-        // Whatever a step has deleted, however small, must not stay in the template.
+        // What a step has deleted may be a secret, however small it is.
         self.sync_and_pause(|_| true).await?;
         self.sealed = Some(self.liveness.pager.client.seal(&self.liveness.name).await?);
         let (sealed, free_blocks) = (self.sealed, self.free_blocks.clone());

@@ -43,7 +43,29 @@ pub fn changes(layers: &Path, through: Option<Sealed>) -> io::Result<Vec<Change>
     changes_during(BootId::current()?, layers, through)
 }
 
+/// As [`changes`], with `inserted` above the layers up to the seal `after` and below all later ones.
+pub fn changes_with(
+    layers: &Path,
+    through: Option<Sealed>,
+    after: Sealed,
+    inserted: Change,
+) -> io::Result<Vec<Change>> {
+    let numbered = numbered_changes(BootId::current()?, layers, through)?;
+    let position = numbered.partition_point(|(number, _)| *number <= after.0);
+    let mut changes = Vec::from_iter(numbered.into_iter().map(|(_, change)| change));
+    changes.insert(position, inserted);
+    Ok(changes)
+}
+
 fn changes_during(boot: BootId, dir: &Path, through: Option<Sealed>) -> io::Result<Vec<Change>> {
+    Ok(numbered_changes(boot, dir, through)?.into_iter().map(|(_, change)| change).collect())
+}
+
+fn numbered_changes(
+    boot: BootId,
+    dir: &Path,
+    through: Option<Sealed>,
+) -> io::Result<Vec<(u64, Change)>> {
     let numbers = match Layer::numbers(dir) {
         // A power cut takes the directory too, if the guest never flushed.
         Err(error) if error.kind() == io::ErrorKind::NotFound && through.is_none() => Vec::new(),
@@ -51,14 +73,13 @@ fn changes_during(boot: BootId, dir: &Path, through: Option<Sealed>) -> io::Resu
     };
     let mut changes = Vec::new();
     for number in numbers.into_iter().filter(|n| through.is_none_or(|sealed| *n <= sealed.0)) {
-        let layer = Layer::open(dir, number, boot, File::options().read(true))?;
-        match layer {
-            Some(layer) if through.is_some() => {
-                layer.check_intact()?;
-                changes.push(layer.into_change());
-            }
-            layer => changes.extend(layer.map(Layer::into_change)),
+        let Some(layer) = Layer::open(dir, number, boot, File::options().read(true))? else {
+            continue;
+        };
+        if through.is_some() {
+            layer.check_intact()?;
         }
+        changes.push((number, layer.into_change()));
     }
     Ok(changes)
 }

@@ -7,6 +7,7 @@ use crate::test_env::TestEnv;
 
 cases! {
     a_deleted_file_leaves_the_stored_disk.brief(),
+    a_listed_block_that_is_used_again_keeps_its_new_data,
     blocks_that_are_freed_and_reused_during_snapshots_keep_their_data,
 }
 
@@ -58,6 +59,21 @@ async fn a_deleted_file_leaves_the_stored_disk(t: &TestEnv) -> Result<()> {
     Ok(())
 }
 
+/// The pause lists the free blocks. Nothing is freed afterwards, so the snapshot uses that list,
+/// although the new file lies in blocks that it names.
+async fn a_listed_block_that_is_used_again_keeps_its_new_data(t: &TestEnv) -> Result<()> {
+    let guest = t.sandbox().await?;
+    guest.sh(&format!("{WRITE_FILE} && rm /root/big")).await?;
+    t.api().pause(&guest).await?;
+    guest.resume().await?;
+    let digest = "dd if=/root/big bs=1M iflag=direct status=none | md5sum";
+    let written = guest.sh(&format!("{WRITE_FILE} && {digest}")).await?;
+    let copy = t.restore(&guest.snapshot().await?).await?;
+    assert_eq!(copy.sh(digest).await?, written);
+    assert_eq!(guest.sh(digest).await?, written);
+    Ok(())
+}
+
 async fn first_block_of(guest: &Guest, path: &str) -> Result<u64> {
     let fibmap = "import fcntl, sys; \
                   print(int.from_bytes(fcntl.ioctl(sys.stdin, 1, bytes(4)), sys.byteorder))";
@@ -70,15 +86,9 @@ async fn blocks_that_are_freed_and_reused_during_snapshots_keep_their_data(
     let guest = t.sandbox().await?;
     guest.write("/root/churn.py", CHURN.as_bytes()).await?;
     guest.start("exec python3 /root/churn.py").await?;
-    let churn = async || guest.until("rm /root/churning").await;
-
-    // A listing that was made for a pause is still held when the snapshot comes.
-    churn().await?;
-    t.api().pause(&guest).await?;
-    guest.resume().await?;
     let mut snapshots = Vec::new();
     for _ in 0..2 {
-        churn().await?;
+        guest.until("rm /root/churning").await?;
         snapshots.push(guest.snapshot().await?);
     }
     t.api().delete_sandbox(&guest).await?;
