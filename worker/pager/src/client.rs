@@ -4,6 +4,7 @@ use std::{
     ffi::{OsStr, OsString},
     fs::File,
     io,
+    ops::Range,
     os::{fd::AsRawFd, unix::ffi::OsStrExt},
     path::Path,
     process,
@@ -161,6 +162,44 @@ impl Pager {
     pub async fn attach(&self, attach: Attach) -> Result<Attached> {
         let request = wire::AttachRequest::from(attach);
         Ok(self.call(request, |mut to, it| async move { to.attach(it).await }).await?.into())
+    }
+
+    /// Writes `ranges` of an image, which are whole pages, end to end into a file that exists.
+    pub async fn copy(
+        &self,
+        image: &ImageRef,
+        keys: &[DataKey],
+        ranges: &[Range<u64>],
+        file: &Path,
+    ) -> Result<()> {
+        let request = wire::CopyRequest {
+            image: image.to_bytes(),
+            keys: keys.iter().map(wire::Key::from).collect(),
+            ranges: wire::encode_ranges(ranges),
+            file: wire::bytes(file.into()),
+        };
+        self.call(request, |mut to, it| async move { to.copy(it).await }).await.map(drop)
+    }
+
+    /// Starts to put whole pages of a VM's memory file in the page cache, and parts of its disk in
+    /// the chunk cache. Open the memory file first, or the kernel does not take them.
+    pub async fn prefetch(
+        &self,
+        name: &str,
+        memory: &[Range<u64>],
+        disk: &[Range<u64>],
+    ) -> Result<()> {
+        let (memory, disk) = (wire::encode_ranges(memory), wire::encode_ranges(disk));
+        let request = wire::PrefetchRequest { name: name.into(), memory, disk };
+        self.call(request, |mut to, it| async move { to.prefetch(it).await }).await.map(drop)
+    }
+
+    /// The first reads of a VM's disk, in their order. A later call gets none.
+    pub async fn first_reads(&self, name: &str) -> Result<Vec<Range<u64>>> {
+        let request = Name { name: name.into() };
+        let reads =
+            self.call(request, |mut to, it| async move { to.first_reads(it).await }).await?;
+        Ok(wire::decode_ranges(&reads.ranges))
     }
 
     /// Freezes what the paused guest has written, for [`changes`](crate::changes) to read.

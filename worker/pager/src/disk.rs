@@ -11,6 +11,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     blocking,
+    first_reads::FirstReads,
     layers::{Layers, PAGE, Sealed},
     source::Source,
     stall::{Detached, Stalls},
@@ -29,6 +30,7 @@ pub struct Disk {
     fuse_thread: Mutex<()>,
     detached: CancellationToken,
     pub stalls: Stalls,
+    pub first_reads: FirstReads,
 }
 
 impl Disk {
@@ -42,6 +44,7 @@ impl Disk {
             fuse_thread: Mutex::default(),
             detached: CancellationToken::new(),
             stalls: Stalls::default(),
+            first_reads: FirstReads::default(),
         })
     }
 
@@ -53,12 +56,18 @@ impl Disk {
         &self.layers
     }
 
+    pub fn base(&self) -> Arc<Source> {
+        self.base.lock().clone()
+    }
+
     pub async fn read(&self, offset: u64, len: usize) -> Result<Vec<u8>, Detached> {
+        self.first_reads.note(offset, len);
         self.stalls.retry_until(self.detached.cancelled(), || self.read_once(offset, len)).await
     }
 
     /// Reads on the calling thread, unless that needs the store or fails.
     pub fn try_read(&self, offset: u64, len: usize) -> Option<Vec<u8>> {
+        self.first_reads.note(offset, len);
         let (_turn, _wait) = (self.admit_fuse_thread()?, self.stalls.enter());
         let mut buffer = vec![0; len];
         let gaps = self.layers.read(offset, &mut buffer).ok()?;

@@ -5,25 +5,21 @@ mod agent;
 mod console;
 mod dir;
 mod egress_attachment;
+mod free_blocks;
 pub mod inspect;
 mod liveness;
 pub mod snapshot;
+mod standby;
+mod start;
 mod working_set;
 
-use std::{
-    fs::{self, File},
-    io::Read,
-    mem::take,
-    sync::Arc,
-    time::Duration,
-};
+use std::{fs::File, io::Read, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use coppice_pager::{Attach, Sealed};
+use coppice_pager::Sealed;
 use coppice_proto::cluster::Size;
 use coppice_storage::{ImageRef, Upload};
 use coppice_telemetry::Phase;
-use futures::future::{OptionFuture, join3};
 use nix::fcntl::{FallocateFlags, fallocate};
 use prost::Message;
 
@@ -35,18 +31,17 @@ pub use self::{
 };
 use self::{
     console::Console,
+    free_blocks::FreeBlocks,
     snapshot::{Diff, Keys, MachineDiff, Snapshot},
     working_set::{Recording, WorkingSet},
 };
 use crate::{
     error::OutOfMemory,
-    host::{Host, cache},
-    sys::{cgroup::Limits, jail::Jail, network::NetworkSlot, oom},
-    vmm::{Launch, Monitor},
+    host::Host,
+    sys::{network::NetworkSlot, oom},
+    vmm::Monitor,
 };
 
-/// This is generous, since a guest may be emulated inside another emulated guest.
-const START_TIMEOUT: Duration = Duration::from_secs(180);
 /// If a pooled guest is silent for this long, a fresh restore is quicker.
 const ASSIGN_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a guest may take to flush its disk before it is paused regardless.
@@ -78,6 +73,8 @@ pub struct Vm {
     disk_base: Option<ImageRef>,
     /// The last layer of the latest diff, until a committed snapshot holds it.
     sealed: Option<Sealed>,
+    /// The latest listing, until the layers that it refers to are merged or committed.
+    free_blocks: Option<FreeBlocks>,
     /// The names that the guest had looked up before its restore, until it is attached for egress.
     lookups: Vec<String>,
     recording: Option<Recording>,
@@ -96,108 +93,6 @@ enum RunState {
 }
 
 impl Vm {
-    /// Restores `from`, or boots its disk, and returns once the guest takes commands. After a
-    /// failure the caller removes the directory, and with it whatever was made. Without `egress`,
-    /// the guest reaches nothing.
-    pub async fn start(
-        host: &Arc<Host>,
-        id: Identity,
-        from: &Snapshot,
-        keys: &Keys,
-        egress: Option<&EgressAttachment>,
-    ) -> Result<Self> {
-        let Identity { dir, size, .. } = &id;
-        let _reservation = host.memory.admit(size.memory_mib).await?;
-        let slot = Phase::Slot.of(host.slots.take()).await?;
-        let uid = slot.uid();
-        dir.create(uid, size.memory_bytes())?;
-        // The scheduler takes a VM's snapshots to be of the class that the VM was restored from.
-        let class = from.machine.as_ref().map(|machine| machine.class.clone());
-        let class = class.unwrap_or_else(|| host.vmm.current.class());
-        let driver = host.vmm.restoring(&class)?;
-        dir.record_class(&class)?;
-
-        let (mut boot, mut prefetch, mut lookups) = (None, Vec::new(), Vec::new());
-        if let Some(machine) = &from.machine {
-            let nothing = ImageRef::zeros(0);
-            let read = |image: &ImageRef| {
-                let image = host.store.image(image.clone(), keys.ring());
-                async move { image.read_all().await }
-            };
-            let working_set = machine.working_set.as_ref().unwrap_or(&nothing);
-            let names = machine.lookups.as_ref().unwrap_or(&nothing);
-            let all = join3(read(&machine.devices), read(working_set), read(names));
-            let (devices, working_set, names) = Phase::Fetch.of(all).await;
-            let names = names.context("reading the names that the guest had looked up")?;
-            lookups.extend(String::from_utf8_lossy(&names).lines().map(str::to_owned));
-            fs::write(dir.files().devices, devices.context("reading the device state")?)?;
-            // The working set only saves time, so a restore goes on without it.
-            let working_set = working_set.ok().and_then(|bytes| WorkingSet::decode(bytes).ok());
-            prefetch = working_set.unwrap_or_default().ranges();
-        } else {
-            boot = Some(host.cache.boot_files(&cache::log_step).await?);
-        }
-
-        let pager = host.pager.get().await?;
-        let attach = Attach {
-            name: dir.name().to_owned(),
-            memory: from.machine.as_ref().map(|machine| machine.memory.clone()),
-            disk: from.disk.clone(),
-            layers: dir.layers(),
-            keys: keys.to_vec(),
-            prefetch: prefetch.clone(),
-        };
-        let connect = egress.map(|it| it.connect(slot.clone(), take(&mut lookups)));
-        let connect = OptionFuture::from(connect.map(|it| Phase::Uplink.of(it)));
-        let (images, connected) =
-            tokio::join!(Phase::Attach.of(pager.client.attach(attach)), connect);
-        connected.transpose()?;
-        let images = images?;
-        let memory = match images.memory {
-            Some(memory) => {
-                working_set::warm(pager.process.path_from_host(&memory), prefetch);
-                memory
-            }
-            None => dir.blank_memory(size.memory_bytes(), uid)?,
-        };
-        let launch = Launch { size: *size, disk: images.disk, memory, files: dir.files(), boot };
-
-        let limits = Limits {
-            // One more for the VMM's own threads.
-            cpus: size.vcpus + 1,
-            // The host's page tables for a guest grow with it.
-            memory_bytes: size.memory_bytes() / 64 * 65 + driver.overhead_bytes(),
-            background: dir.is_pooled(),
-        };
-        let make_cgroup = || host.cgroups.create(dir.name(), limits, &dir.cgroup_record());
-        let cgroup = Phase::Cgroup.during(make_cgroup)?;
-        let console = Console::open(&launch.files.console)?;
-        let output = Console::writer(&launch.files.console)?;
-        let (mount_point, mounts) = (dir.jail(), pager.process.other_mounts()?);
-        let jail = Jail { slot: slot.clone(), mounts, mount_point, cgroup, output };
-        let vmm = Phase::Jail.of(driver.spawn(jail, &launch)).await?;
-        oom::raise_oom_score(&vmm).context("raising the VMM's OOM score")?;
-        // From here on the fence finds the VMM. Before, there was nothing for it to kill.
-        ensure!(!host.fence.has_killed(&dir.placement()).await, "its lease has ended");
-
-        let (name, cgroup) = (dir.name().to_owned(), dir.cgroup());
-        let liveness = Liveness { name, vmm, cgroup, console, pager };
-        let mut vm = Self::new(host, id, slot, liveness, Some(from.disk.clone()));
-        let Self { id, liveness, monitor, agent, .. } = &mut vm;
-        let first_steps = async {
-            Phase::Load.of(monitor.start(&launch)).await?;
-            // A disk that is still being built gets no egress root CA yet, because the image's own
-            // CAs must be there first.
-            let is_unfinished = egress.is_none() && launch.boot.is_some();
-            let root = if is_unfinished { String::new() } else { host.gateway.root().await? };
-            Phase::Wake.of(agent.activate(&id.hostname, Some(&root))).await
-        };
-        liveness.with_timeout(START_TIMEOUT, first_steps).await?;
-        (vm.run_state, vm.lookups) = (RunState::Running, lookups);
-        vm.recording = launch.boot.is_none().then(|| Recording::start(vm.liveness.vmm.clone()));
-        Ok(vm)
-    }
-
     /// Takes over the VM that an earlier worker process left in the directory.
     pub async fn adopt(host: &Arc<Host>, id: Identity, egress: &EgressAttachment) -> Result<Self> {
         let dir = &id.dir;
@@ -234,6 +129,7 @@ impl Vm {
             agent: Agent::new(slot.clone()),
             slot,
             sealed: None,
+            free_blocks: None,
             lookups: Vec::new(),
             run_state: RunState::Unknown,
             recording: None,
@@ -308,13 +204,26 @@ impl Vm {
 
     /// Stops the vCPUs. The guest flushes its disk first, as it cannot once it is paused.
     pub async fn pause(&mut self) -> Result<()> {
+        // Each listing adds a layer, so pauses that no snapshot follows make only one.
+        let may_list = self.free_blocks.is_none();
+        self.sync_and_pause(|has_freed_blocks| has_freed_blocks && may_list).await
+    }
+
+    /// `should_list` is told whether the guest has freed blocks since they were last listed.
+    async fn sync_and_pause(&mut self, should_list: impl FnOnce(bool) -> bool) -> Result<()> {
         let disk_synced = match self.run_state {
             RunState::Paused { .. } => return Ok(()),
             RunState::Unknown => false,
             RunState::Running => {
                 let grace = SYNC_TIMEOUT + Duration::from_secs(2);
                 let sync = self.liveness.with_timeout(grace, self.agent.sync(SYNC_TIMEOUT));
-                Phase::Sync.of(sync).await.unwrap_or(false)
+                let reply = Phase::Sync.of(sync).await.unwrap_or_default();
+                if reply.synced && should_list(reply.has_freed_blocks) {
+                    let disk_bytes = self.id.size.disk_bytes();
+                    let list = FreeBlocks::list(&self.liveness, &self.agent, disk_bytes);
+                    self.free_blocks = Phase::Sync.of(list).await;
+                }
+                reply.synced
             }
         };
         self.run_state = RunState::Unknown;
@@ -349,25 +258,29 @@ impl Vm {
     /// Each copy is laid over the one before until [`Self::commit_capture`], so a diff that is
     /// never committed is part of the next.
     pub async fn capture(&mut self) -> Result<Diff> {
-        if let Some(recording) = self.recording.take() {
-            self.working_set = recording.finish().await;
-        }
+        let recording = self.recording.take().map(Recording::finish);
         // Each failed snapshot leaves a layer, so merge them. This snapshot works even if the merge
         // fails.
-        if self.sealed.is_some()
-            && let Err(error) = self.liveness.pager.client.merge(&self.liveness.name).await
-        {
-            tracing::warn!("{error}");
+        let (mut may_list, mut lost_listing) = (true, false);
+        if self.sealed.is_some() {
+            lost_listing = self.free_blocks.take().is_some();
+            let merged = self.liveness.pager.client.merge(&self.liveness.name).await;
+            // A merge whose call failed may yet run, and move later writes below a listing's seal.
+            may_list = merged.inspect_err(|error| tracing::warn!("{error}")).is_ok();
         }
-        self.pause().await?;
+        self.sync_and_pause(|has_freed| may_list && (has_freed || lost_listing)).await?;
+        if let Some(recording) = recording {
+            self.working_set = recording.await;
+        }
 
         let dir = &self.id.dir;
         let pages = dir.begin_save()?;
-        Phase::Save.of(self.liveness.with_timeout(SAVE_TIMEOUT, self.monitor.save(pages))).await?;
+        let save = self.liveness.with_timeout(SAVE_TIMEOUT, self.monitor.save(pages));
+        let freed = Phase::Save.of(save).await?;
         dir.end_save()?;
-        self.sealed =
-            Some(Phase::Seal.of(self.liveness.pager.client.seal(&self.liveness.name)).await?);
-        let lookups = self.host.gateway.lookups(dir.name()).await;
+        let seal = Phase::Seal.of(self.liveness.pager.client.seal(&self.liveness.name));
+        let (sealed, lookups) = tokio::join!(seal, self.host.gateway.lookups(dir.name()));
+        self.sealed = Some(sealed?);
 
         // The VMM wrote these, and may be compromised.
         let (files, mut devices) = (dir.files(), Vec::new());
@@ -378,11 +291,12 @@ impl Vm {
         Ok(Diff {
             layers: dir.layers(),
             sealed: self.sealed,
+            free_blocks: self.free_blocks.clone(),
             disk_synced: self.run_state == RunState::Paused { disk_synced: true },
             machine: Some(MachineDiff {
                 class: dir.class().unwrap_or_else(|| self.host.vmm.current.class()),
                 changes: files.changes,
-                freed: Vec::new(),
+                freed,
                 devices,
                 lookups,
                 working_set: self.working_set.as_ref().map(Message::encode_to_vec),
@@ -392,12 +306,14 @@ impl Vm {
 
     /// Flushes and stores the disk without the memory, and resumes the guest on the stored disk.
     pub async fn save_disk(&mut self, parent: &Snapshot, upload: Upload) -> Result<ImageRef> {
-        let synced =
+        let reply =
             self.liveness.with_timeout(SAVE_TIMEOUT * 2, self.agent.sync(SAVE_TIMEOUT)).await?;
-        ensure!(synced, "the guest did not flush its disk");
-        self.pause().await?;
+        ensure!(reply.synced, "the guest did not flush its disk");
+        // What a step has deleted may be a secret, however small it is.
+        self.sync_and_pause(|_| true).await?;
         self.sealed = Some(self.liveness.pager.client.seal(&self.liveness.name).await?);
-        let diff = Diff { sealed: self.sealed, ..Diff::of_disk(self.id.dir.layers()) };
+        let (sealed, free_blocks) = (self.sealed, self.free_blocks.clone());
+        let diff = Diff { sealed, free_blocks, ..Diff::of_disk(self.id.dir.layers()) };
         let images = diff.upload(parent, upload).await?.images.unwrap_or_default();
         let disk = ImageRef::from_bytes(&images.disk)?;
         self.commit_capture(&disk).await?;
@@ -413,6 +329,7 @@ impl Vm {
     /// holds it.
     pub async fn commit_capture(&mut self, disk: &ImageRef) -> Result<()> {
         let (pager, dir) = (&self.liveness.pager.client, &self.id.dir);
+        self.free_blocks = None;
         pager.rebase(&self.liveness.name, disk.clone(), self.sealed.take()).await?;
         (self.disk_base, self.working_set) = (Some(disk.clone()), None);
 
