@@ -38,7 +38,7 @@ mod worker;
 
 pub use self::{
     daemon::{fence::serve as serve_fence, supervisor::DaemonCommand},
-    host::{cache::fill_cache, capacity::Overcommit, preflight},
+    host::{cache::fill_cache, capacity::Overcommit, preflight, store::size_store},
     sys::network::NetworkSlot,
     template::registries::RegistrySettings,
     vmm::Vmm,

@@ -58,7 +58,7 @@ pub fn store_config(url: &str, dir: PathBuf, mib: u32) -> coppice_storage::Resul
     Ok(StoreConfig {
         cache: Some(CacheConfig { dir, max_bytes }),
         upload_cache,
-        ..StoreConfig::from_env(url)?
+        ..coppice_worker::size_store(StoreConfig::from_env(url)?)
     })
 }
 

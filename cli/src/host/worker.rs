@@ -112,8 +112,9 @@ impl WorkerOptions {
 
     pub fn open_store(&self, url: &str, data_dir: &Path) -> coppice_storage::Result<Store> {
         let config = pager::store_config(url, chunk_cache(data_dir), self.chunk_cache_mib)?;
-        // Only the pager uses the cache of fetched frames.
-        Store::open(StoreConfig { cache: None, ..config })
+        // Only the pager fills the cache of fetched frames.
+        let borrowed_cache = config.cache.as_ref().map(|cache| cache.dir.clone());
+        Store::open(StoreConfig { cache: None, borrowed_cache, ..config })
     }
 
     pub async fn start(

@@ -7,14 +7,14 @@ use std::{
     time::Duration,
 };
 
-use bytes::Bytes;
 use coppice_proto::{
     Code, Result,
-    cluster::{Collection, Empty, Verification, snapshot::Kind, verification::Fault},
+    cluster::{Collection, Empty, Images, Verification, snapshot::Kind, verification::Fault},
 };
-use coppice_storage::{ImageRef, Keyring, ObjectInfo, Verified};
+use coppice_storage::{ImageRef, Keyring, ObjectInfo, ObjectName, Verified};
 use coppice_telemetry::{Counter, Scrape};
 use parking_lot::Mutex;
+use tokio::sync::OnceCell;
 
 use super::{context::Context, uploads::RegisteredUpload};
 use crate::{
@@ -135,6 +135,7 @@ impl Collector {
 
     async fn compact_all(&self, state: &mut CollectorState) -> Result<u64> {
         let (mut compact, mut compacted) = (HashSet::new(), 0);
+        let template_chunks = OnceCell::new();
         for snapshot in self.cx.replica.read_local(|ledger| ledger.snapshots.iter_frozen()) {
             tokio::task::coop::consume_budget().await;
             let id = &snapshot.info.id;
@@ -142,7 +143,7 @@ impl Collector {
                 if !self.cx.replica.read_local(|ledger| is_likely_restored(ledger, &snapshot)) {
                     continue;
                 }
-                match self.compact(&snapshot).await {
+                match self.compact(&snapshot, &template_chunks).await {
                     Ok(rewritten) => compacted += u64::from(rewritten),
                     // The store may be full, and only the sweep can free space.
                     Err(error) if error.code == Code::StoreUnavailable => {
@@ -161,36 +162,42 @@ impl Collector {
         Ok(compacted)
     }
 
-    /// Rewrites a snapshot's disk and memory if they are fragmented, and says whether it did.
-    async fn compact(&self, snapshot: &Snapshot) -> Result<bool> {
+    /// The chunks of templates. They stay whatever a snapshot needs, so copying them frees nothing.
+    async fn template_chunks(&self) -> Result<HashSet<ObjectName>> {
+        let (templates, warm, keyring) = self.cx.replica.read_local(|ledger| {
+            let keyring = self.cx.keys.every_key(ledger);
+            (ledger.templates.iter_frozen(), ledger.warm.iter_frozen(), keyring)
+        });
+        let disks = templates.map(|it| Images { disk: it.disk, machine: None });
+        let images = disks.chain(warm.map(|it| it.images)).map(|it| references(&it));
+        let images = images.collect::<Result<Vec<_>>>()?.concat();
+        self.cx.config.store.reachable(&images, &keyring?).await.map_err(store_error)
+    }
+
+    /// Rewrites a snapshot's disk and memory if that is worth it, and says whether it did.
+    async fn compact(
+        &self,
+        snapshot: &Snapshot,
+        template_chunks: &OnceCell<HashSet<ObjectName>>,
+    ) -> Result<bool> {
         let (store, tenant, id) = (&self.cx.config.store, &snapshot.info.tenant, &snapshot.info.id);
         let keyring = self.cx.replica.read_local(|ledger| self.cx.keys.keyring(ledger, tenant))?;
-        let memory = snapshot.images.machine.as_ref().map(|machine| &machine.memory);
-        let mut fragmented: Vec<&Bytes> = Vec::new();
-        for part in memory.into_iter().chain([&snapshot.images.disk]) {
-            let image =
-                store.image(ImageRef::from_bytes(part).map_err(store_error)?, keyring.clone());
-            if image.fragmentation().await.map_err(store_error)?.is_worth_compacting() {
-                fragmented.push(part);
-            }
-        }
-        if fragmented.is_empty() {
+        let shared = template_chunks.get_or_try_init(|| self.template_chunks()).await?;
+        let parts = disk_and_memory(&snapshot.images)?;
+        if !store.is_worth_compacting(&parts, &keyring, shared).await.map_err(store_error)? {
             return Ok(false);
         }
 
         let registration =
             RegisteredUpload::open(&self.cx, tenant, Some(Parent::Snapshot(id.clone()))).await?;
         let (upload, mut images) = (registration.begin()?, registration.parent.clone());
-        let rewrite = async {
-            let memory = images.machine.as_mut().map(|machine| &mut machine.memory);
-            for part in memory.into_iter().chain([&mut images.disk]) {
-                if fragmented.contains(&&*part) {
-                    *part = upload.compact(&ImageRef::from_bytes(part)?).await?.to_bytes().into();
-                }
-            }
-            upload.finish().await
-        };
-        rewrite.await.map_err(store_error)?;
+        let parts = disk_and_memory(&images)?;
+        let parts = upload.compact_together(&parts, shared).await.map_err(store_error)?;
+        upload.finish().await.map_err(store_error)?;
+        images.disk = parts[0].to_bytes().into();
+        if let Some(machine) = &mut images.machine {
+            machine.memory = parts[1].to_bytes().into();
+        }
         registration.close(Product::Compacted(Compacted { snapshot: id.clone(), images })).await?;
         Ok(true)
     }
@@ -251,6 +258,12 @@ impl Collector {
             held,
         );
     }
+}
+
+fn disk_and_memory(images: &Images) -> Result<Vec<ImageRef>> {
+    let memory = images.machine.as_ref().map(|machine| &machine.memory);
+    let parts = [&images.disk].into_iter().chain(memory);
+    parts.map(|part| ImageRef::from_bytes(part).map_err(store_error)).collect()
 }
 
 /// Whether a snapshot is likely to be restored, and so is worth compacting. A checkpoint of a

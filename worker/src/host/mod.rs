@@ -6,6 +6,7 @@ pub mod data_dir;
 pub mod hardware;
 pub mod memory;
 pub mod preflight;
+pub mod store;
 
 use std::{path::PathBuf, sync::Arc};
 

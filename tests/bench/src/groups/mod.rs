@@ -53,6 +53,7 @@ const ALL: &[Bench] = &[
     bench!("snapshot/cold", Guests, snapshot::cold::scattered_read),
     bench!("snapshot/branch", Guests, snapshot::branch::eight_ways),
     bench!("snapshot/store", Host, snapshot::store::against_restic),
+    bench!("snapshot/working-sets", Host, snapshot::working_sets::sixteen_at_once),
     bench!("phases/breakdown", Guests, phases::breakdown),
     bench!("pager/faults", Host, pager::faults),
     bench!("egress/relay", Host, egress::speed::relay),

@@ -6,6 +6,7 @@ pub mod resume;
 pub mod store;
 pub mod suspend;
 pub mod upload;
+pub mod working_sets;
 
 use anyhow::Result;
 use coppice_tests::S3Server;

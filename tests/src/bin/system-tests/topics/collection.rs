@@ -19,7 +19,7 @@ cases! {
 }
 
 /// Collects until nothing that is unused now is left.
-async fn collect_fully(t: &TestEnv) -> Result<()> {
+pub async fn collect_fully(t: &TestEnv) -> Result<()> {
     until("the store to hold only live chunks", async || {
         let live = t.api().collect().await?.live_objects;
         Ok(chunks(t).len() as u64 == live)

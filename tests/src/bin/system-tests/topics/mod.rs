@@ -36,6 +36,7 @@ mod registries;
 mod restarts;
 mod runtime;
 mod sandboxes;
+mod sharing;
 mod snapshots;
 mod stalled_vcpus;
 mod store_faults;
@@ -70,6 +71,7 @@ pub fn all() -> Vec<Case> {
         branches::cases(),
         lifetime::cases(),
         collection::cases(),
+        sharing::cases(),
         store_faults::cases(),
         stalled_vcpus::cases(),
         access::cases(),
