@@ -310,7 +310,7 @@ mod tests {
     fn written<'a>(parent: &'a ImageRef, bytes: &[u8]) -> Written<'a> {
         let file = Arc::new(tempfile::tempfile().unwrap());
         file.write_all_at(bytes, 0).unwrap();
-        let change = Change { file, ranges: Vec::from_iter(Some(0..parent.len)) };
+        let change = Change { file: Some(file), ranges: Vec::from_iter(Some(0..parent.len)) };
         Written { parent, runs: pages::resolve(vec![change], parent.len).unwrap().into() }
     }
 

@@ -1,7 +1,7 @@
 //! The pages that go into an upload: finding them in files, and packing them into frames.
 
 use std::num::NonZero;
-use std::sync::{Arc, LazyLock, OnceLock};
+use std::sync::{Arc, LazyLock};
 use std::{fs::File, io, ops::Range, os::unix::fs::FileExt};
 
 use nix::errno::Errno;
@@ -22,20 +22,17 @@ pub(crate) static BATCHES_AT_ONCE: LazyLock<usize> =
 /// and must not change while it is uploaded.
 #[derive(Clone, Debug)]
 pub struct Change {
-    pub file: Arc<File>,
+    /// Without a file, the pages are zeros.
+    pub file: Option<Arc<File>>,
     /// In bytes, in any order. Each starts on a page boundary, and ends on one or with the image.
     pub ranges: Vec<Range<u64>>,
 }
-
-/// The file of every [`Change::zeros`]. It is recognised by its address, and never read.
-static ZERO_DEVICE: OnceLock<Arc<File>> = OnceLock::new();
 
 impl Change {
     /// Sets these byte ranges to zeros. The cost follows the data that the parent has there, and
     /// not the ranges' length.
     pub fn zeros(ranges: Vec<Range<u64>>) -> Self {
-        let open = || Arc::new(File::open("/dev/zero").expect("every Linux host has /dev/zero"));
-        Self { file: ZERO_DEVICE.get_or_init(open).clone(), ranges }
+        Self { file: None, ranges }
     }
 }
 
@@ -61,12 +58,12 @@ pub fn data_ranges(file: &File) -> io::Result<Vec<Range<u64>>> {
 #[derive(Clone)]
 pub(crate) struct FileRun {
     pages: Pages,
-    file: Arc<File>,
+    file: Option<Arc<File>>,
 }
 
 impl FileRun {
     pub fn is_zeros(&self) -> bool {
-        ZERO_DEVICE.get().is_some_and(|zeros| Arc::ptr_eq(zeros, &self.file))
+        self.file.is_none()
     }
 }
 
@@ -127,8 +124,10 @@ pub(crate) fn read(runs: &[FileRun], len: u64) -> Result<Vec<u8>> {
     for FileRun { pages, file } in runs {
         let offset = pages.start * PAGE_SIZE;
         let run_len = to_usize((pages.end * PAGE_SIZE).min(len) - offset);
-        let read = file.read_exact_at(&mut bytes[at..][..run_len], offset);
-        read.map_err(|cause| Error::ReadChange { offset, cause: cause.into() })?;
+        if let Some(file) = file {
+            let read = file.read_exact_at(&mut bytes[at..][..run_len], offset);
+            read.map_err(|cause| Error::ReadChange { offset, cause: cause.into() })?;
+        }
         at += run_len;
     }
     Ok(bytes)

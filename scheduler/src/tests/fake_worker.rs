@@ -232,7 +232,8 @@ impl FakeWorker {
         }
         let base =
             parent.map_or(ImageRef::zeros(DISK_BYTES), |it| ImageRef::from_bytes(it).unwrap());
-        let disk = upload.write(&base, vec![Change { file: file.into(), ranges }]).await.unwrap();
+        let change = Change { file: Some(file.into()), ranges };
+        let disk = upload.write(&base, vec![change]).await.unwrap();
         let state = upload.write_bytes(id.as_bytes()).await.unwrap().to_bytes();
         let uploaded_bytes = upload.finish().await.unwrap().uploaded_bytes;
 

@@ -144,7 +144,7 @@ pub fn change(pieces: impl IntoIterator<Item = (u64, Vec<u8>)>) -> Change {
         page * PAGE_SIZE..page * PAGE_SIZE + bytes.len() as u64
     };
     let ranges = pieces.into_iter().map(write).collect();
-    Change { file: Arc::new(file), ranges }
+    Change { file: Some(Arc::new(file)), ranges }
 }
 
 pub fn pages(pages: Range<u64>) -> Range<u64> {

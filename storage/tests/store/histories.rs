@@ -246,7 +246,7 @@ impl<'a> History<'a> {
                     return Change::zeros(vec![pages(hole)]);
                 }
                 let mut change = change([]);
-                change.file.set_len(model.image.len()).unwrap();
+                change.file.as_ref().unwrap().set_len(model.image.len()).unwrap();
                 change.ranges.push(pages(hole));
                 return change;
             }

@@ -101,7 +101,7 @@ async fn a_bad_change_is_refused_with_its_cause() {
         ("", 8192, pages(0..1), "upload id"),
     ] {
         let upload = fixture.open().upload(upload_id, fixture.key.clone(), Keyring::default());
-        let change = Change { file: file.clone(), ranges: vec![range] };
+        let change = Change { file: Some(file.clone()), ranges: vec![range] };
         let error = upload.write(&ImageRef::zeros(len), vec![change]).await.unwrap_err();
         assert!(error.to_string().contains(cause) && !error.is_transient(), "{error}");
     }

@@ -219,7 +219,9 @@ fn open(path: &Path) -> Result<File> {
 /// A sparse file's length, and the pages that are not holes.
 async fn sparse_change(file: File) -> Result<(u64, Change)> {
     let (len, file) = (file.metadata()?.len(), Arc::new(file));
-    let find = move || coppice_storage::data_ranges(&file).map(|ranges| Change { file, ranges });
+    let find = move || {
+        coppice_storage::data_ranges(&file).map(|ranges| Change { file: Some(file), ranges })
+    };
     Ok((len, tokio::task::spawn_blocking(find).await??))
 }
 

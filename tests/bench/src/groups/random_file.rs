@@ -44,7 +44,7 @@ impl RandomFile {
         store: &Store,
         key: &DataKey,
     ) -> Result<ImageRef> {
-        let change = Change { file: Arc::new(self.file.reopen()?), ranges: ranges.to_vec() };
+        let change = Change { file: Some(Arc::new(self.file.reopen()?)), ranges: ranges.to_vec() };
         let upload = store.upload("bench", key.clone(), Keyring::default());
         let image = upload.write(parent, vec![change]).await?;
         upload.finish().await?;

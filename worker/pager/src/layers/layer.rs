@@ -215,7 +215,7 @@ impl Layer {
             present.subtract(&unclaimed);
         }
         let ranges = present.runs().into_iter().map(|run| run.start * PAGE..run.end * PAGE);
-        Change { file: self.data, ranges: ranges.collect() }
+        Change { file: Some(self.data), ranges: ranges.collect() }
     }
 }
 

@@ -24,7 +24,10 @@ fn apply(changes: &[Change], base: &Stamps) -> Stamps {
     let (mut disk, mut bytes) = (base.clone(), [0; PAGE_LEN]);
     for change in changes {
         for offset in change.ranges.iter().flat_map(|range| range.clone().step_by(PAGE_LEN)) {
-            change.file.read_exact_at(&mut bytes, offset).unwrap();
+            match &change.file {
+                Some(file) => file.read_exact_at(&mut bytes, offset).unwrap(),
+                None => bytes.fill(0),
+            }
             disk[usize::try_from(offset / PAGE).unwrap()] = stamp(&bytes);
         }
     }
