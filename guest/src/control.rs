@@ -18,7 +18,7 @@ use nix::{
 use tokio::{
     sync::{Mutex, OnceCell},
     task::spawn_blocking,
-    time::timeout,
+    time::{Instant, timeout},
 };
 use tonic::{Request, Response, Status};
 
@@ -29,7 +29,7 @@ use crate::{
     free_blocks::{self, DiskUsage, FreedEstimate},
     host_files, image_setup,
     init::{self, warn},
-    outbound,
+    memory, outbound,
     server::Connections,
     trust,
     user::User,
@@ -178,7 +178,11 @@ impl Control for ControlService {
             };
             spawn_blocking(sync).await?
         };
-        let outcome = timeout(Duration::from_millis(timeout_ms.into()), sync).await.ok();
+        let (began, limit) = (Instant::now(), Duration::from_millis(timeout_ms.into()));
+        let outcome = timeout(limit, sync).await.ok();
+        if outcome.is_some() && !only_api_changes && !is_building {
+            memory::clear_freed(limit.saturating_sub(began.elapsed())).await;
+        }
         let outcome =
             outcome.transpose().map_err(|error| Code::Internal.because(error.to_string()))?;
         let has_freed_blocks = outcome == Some(true);
@@ -198,6 +202,16 @@ impl Control for ControlService {
         let adopted = adopted.and_then(|()| init::unmount_run());
         adopted.map_err(|error| Code::BuildFailed.because(format!("{error:#}")))?;
         image_setup::for_template(&User::find("")?);
+        Ok(Response::new(Done {}))
+    }
+
+    async fn prepare_template(&self, _: Request<Done>) -> Result<Response<Done>, Status> {
+        // A start command can unmount what this uses, which must cost only the saving.
+        if let Some(cgroups) = self.commands.cgroups()
+            && let Err(error) = memory::prepare_template(cgroups).await
+        {
+            warn(&anyhow::Error::from(error).context("cannot prepare the template's memory"));
+        }
         Ok(Response::new(Done {}))
     }
 

@@ -54,6 +54,7 @@ pub async fn build(
         vm.liveness().while_alive(set_up(vm.agent(), setup, progress)).await?;
     }
     progress.step("storing the booted machine");
+    vm.liveness().with_timeout(RESPONSE_TIMEOUT * 4, vm.agent().prepare_template()).await?;
     let mut built = vm.capture().await?.upload(&cold, upload()?).await?;
     id.dir.remove(host).await?;
 

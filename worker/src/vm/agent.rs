@@ -220,6 +220,11 @@ impl Agent {
         self.control().launch(Done {}).await.map(drop).map_err(agent_error)
     }
 
+    /// Readies the guest's memory to be shared by a template's sandboxes.
+    pub async fn prepare_template(&self) -> Result<()> {
+        self.control().prepare_template(Done {}).await.map(drop).map_err(agent_error)
+    }
+
     /// Uploads `content`. The upload is completed only after the stream ends without error, since a
     /// layer's digest is checked at its end.
     pub async fn put(

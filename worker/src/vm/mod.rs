@@ -383,7 +383,8 @@ impl Vm {
 
         let dir = &self.id.dir;
         let pages = dir.begin_save()?;
-        Phase::Save.of(self.liveness.with_timeout(SAVE_TIMEOUT, self.monitor.save(pages))).await?;
+        let save = self.liveness.with_timeout(SAVE_TIMEOUT, self.monitor.save(pages));
+        let freed = Phase::Save.of(save).await?;
         dir.end_save()?;
         self.sealed =
             Some(Phase::Seal.of(self.liveness.pager.client.seal(&self.liveness.name)).await?);
@@ -403,7 +404,7 @@ impl Vm {
             machine: Some(MachineDiff {
                 class: dir.class().unwrap_or_else(|| self.host.vmm.current.class()),
                 changes: files.changes,
-                freed: Vec::new(),
+                freed,
                 devices,
                 lookups,
                 working_set: self.working_set.as_ref().map(Message::encode_to_vec),

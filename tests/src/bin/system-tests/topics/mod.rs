@@ -20,6 +20,7 @@ mod files;
 mod fleet;
 mod folders;
 mod free_blocks;
+mod freed_memory;
 mod guides;
 mod hostile_guests;
 mod images;
@@ -79,6 +80,7 @@ pub fn all() -> Vec<Case> {
         checkpoints::cases(),
         durability::cases(),
         memory::cases(),
+        freed_memory::cases(),
         restarts::cases(),
         cli::cases(),
         guides::cases(),
