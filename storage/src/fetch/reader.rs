@@ -5,10 +5,11 @@ use std::{collections::HashMap, sync::Arc};
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::{Batch, CachePolicy, Fetcher, Frame, PREFETCH_REQUESTS};
+use super::{Batch, CachePolicy, Fetcher, Frame};
+use crate::cache::CacheKey;
 use crate::chunk::FrameRef;
 use crate::manifest::Node;
-use crate::{Keyring, Result};
+use crate::{Keyring, Result, run_blocking};
 
 const REQUESTS_PER_READ: usize = 16;
 
@@ -30,6 +31,37 @@ impl Reader {
         self.gather(frames, Frame::into_node).await
     }
 
+    /// Like [`Self::pages`], for those of `frames` that a cache of this host holds. It makes no
+    /// request, and adds nothing to the cache in memory.
+    pub async fn local_pages(&self, frames: Vec<FrameRef>) -> Result<HashMap<FrameRef, Bytes>> {
+        let reader = self.clone();
+        run_blocking(move || {
+            let cached = |frame: &FrameRef| Some((frame.clone(), reader.cached_pages(frame)?));
+            let mut found: HashMap<_, _> = frames.iter().filter_map(cached).collect();
+            let rest = frames.into_iter().filter(|frame| !found.contains_key(frame)).collect();
+            for batch in Batch::group(rest, &reader.keyring)? {
+                let mut on_disk = reader.fetcher.read_disk(&batch);
+                let pages = |(key, frame)| Some((frame, on_disk.remove(&key)?.into_pages()?));
+                found.extend(batch.frames.into_iter().filter_map(pages));
+            }
+            Ok(found)
+        })
+        .await
+    }
+
+    pub fn cached_pages(&self, frame: &FrameRef) -> Option<Bytes> {
+        self.cached(frame)?.into_pages()
+    }
+
+    pub fn cached_node(&self, frame: &FrameRef) -> Option<Arc<Node>> {
+        self.cached(frame)?.into_node()
+    }
+
+    fn cached(&self, frame: &FrameRef) -> Option<Frame> {
+        let key = CacheKey::new(self.keyring.get(frame.series.key).ok()?, frame);
+        self.fetcher.cached(&key, frame)
+    }
+
     /// Reads `frames` from the bucket, whatever the caches hold, and returns the nodes among them.
     pub async fn check(&self, frames: Vec<FrameRef>) -> Result<Vec<Arc<Node>>> {
         let check = |batch: Batch| async move {
@@ -41,6 +73,8 @@ impl Reader {
     }
 
     /// Brings `frames` into the caches, starting with the first.
+    ///
+    /// Prefetches take turns: permits go out in the order asked, and each asks for few at a time.
     pub async fn prefetch(&self, frames: Vec<FrameRef>) -> Result<()> {
         let prefetch = |batch: Batch| async move {
             // The permit is taken before the fetch starts, so that no demand read joins a fetch
@@ -49,7 +83,7 @@ impl Reader {
             self.fetcher.get(&batch.filtered(|key| !self.fetcher.is_on_disk(key))).await.map(drop)
         };
         let batches = stream::iter(Batch::group(frames, &self.keyring)?);
-        batches.map(prefetch).buffer_unordered(PREFETCH_REQUESTS).try_collect().await
+        batches.map(prefetch).buffer_unordered(REQUESTS_PER_READ).try_collect().await
     }
 
     async fn gather<T>(

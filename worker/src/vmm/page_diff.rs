@@ -35,7 +35,6 @@ pub struct PageDiff {
 
 impl PageDiff {
     /// Records that the parent snapshot holds these whole pages, which are private to the VMM.
-    #[cfg_attr(not(test), expect(dead_code))]
     pub fn note_saved(&mut self, offset: u64, bytes: &[u8]) {
         let offsets = (offset..).step_by(PAGE_BYTES);
         self.digests.extend(offsets.zip(bytes.chunks(PAGE_BYTES).map(digest)));

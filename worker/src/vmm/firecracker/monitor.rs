@@ -25,8 +25,8 @@ use super::{
 use crate::{
     sys::process::Process,
     vmm::{
-        DISK_BYTES_PER_S, DISK_OPS_PER_S, Files, KERNEL_ARGS, Launch, MemoryMap, Monitor, Pages,
-        balloon, mac_text, name, page_diff::PageDiff,
+        DiskLimits, Files, KERNEL_ARGS, Launch, MemoryMap, Monitor, Overlay, Pages, balloon,
+        mac_text, name, page_diff::PageDiff,
     },
 };
 
@@ -93,7 +93,7 @@ impl FirecrackerMonitor {
         call(&self.process, Method::PUT, path, body).await
     }
 
-    async fn boot(&mut self, size: Size) -> Result<()> {
+    async fn boot(&mut self, size: Size, disk_limits: DiskLimits) -> Result<()> {
         let machine = MachineConfiguration {
             vcpu_count: size.vcpus.try_into()?,
             mem_size_mib: size.memory_mib.try_into()?,
@@ -114,7 +114,6 @@ impl FirecrackerMonitor {
         self.put("/boot-source", source).await?;
 
         // The SDK's `Drive` misspells both the cache type and the bandwidth limit.
-        let per_second = |size| TokenBucket { size, refill_time: 1000, one_time_burst: None };
         let drive = json!({
             "drive_id": "disk",
             "path_on_host": name::DISK,
@@ -122,10 +121,7 @@ impl FirecrackerMonitor {
             "is_read_only": false,
             // With any other type, a guest's flush never reaches the host.
             "cache_type": "Writeback",
-            "rate_limiter": {
-                "bandwidth": per_second(DISK_BYTES_PER_S),
-                "ops": per_second(DISK_OPS_PER_S),
-            },
+            "rate_limiter": rate_limiter(disk_limits),
         });
         self.put("/drives/disk", drive).await?;
 
@@ -148,7 +144,18 @@ impl FirecrackerMonitor {
         self.put("/actions", InstanceActionInfo { action_type: ActionType::InstanceStart }).await
     }
 
-    async fn restore(&self) -> Result<()> {
+    async fn restore(&mut self, overlay: Option<&Overlay>) -> Result<()> {
+        let Some(overlay) = overlay else { return self.load(true).await };
+        // Its answer also shows that the jailer has become Firecracker, whose calls are traced.
+        let version = self.version().await?;
+        let written = overlay.write_during(&self.process, self.load(false)).await?;
+        if version.omits_received_packets() {
+            self.diff = written;
+        }
+        self.resume().await
+    }
+
+    async fn load(&self, resume: bool) -> Result<()> {
         let memory =
             MemoryBackend { backend_type: BackendType::File, backend_path: name::MEMORY.into() };
         let load = SnapshotLoadParams {
@@ -156,7 +163,7 @@ impl FirecrackerMonitor {
             mem_backend: Some(memory),
             mem_file_path: None,
             enable_diff_snapshots: Some(true),
-            resume_vm: Some(true),
+            resume_vm: Some(resume),
         };
         self.put("/snapshot/load", load).await
     }
@@ -176,10 +183,29 @@ impl FirecrackerMonitor {
     }
 }
 
+/// A bucket of size 0 turns its limit off.
+fn rate_limiter(limits: DiskLimits) -> serde_json::Value {
+    let per_second = |size| TokenBucket { size, refill_time: 1000, one_time_burst: None };
+    json!({"bandwidth": per_second(limits.bytes_per_s()), "ops": per_second(limits.iops.into())})
+}
+
 #[async_trait]
 impl Monitor for FirecrackerMonitor {
     async fn start(&mut self, launch: &Launch) -> Result<()> {
-        if launch.boot.is_some() { self.boot(launch.size).await } else { self.restore().await }
+        if launch.boot.is_some() {
+            self.boot(launch.size, launch.disk_limits).await
+        } else {
+            self.restore(launch.overlay.as_ref()).await
+        }
+    }
+
+    async fn finish_start(&mut self, launch: &Launch) -> Result<()> {
+        if launch.boot.is_some() {
+            return Ok(());
+        }
+        // A restored disk has the limits that were saved with it.
+        let drive = json!({"drive_id": "disk", "rate_limiter": rate_limiter(launch.disk_limits)});
+        call(&self.process, Method::PATCH, "/drives/disk", drive).await
     }
 
     async fn pause(&mut self) -> Result<()> {

@@ -27,10 +27,7 @@ use nix::{
     unistd::{Uid, chown},
 };
 
-use super::{
-    DISK_BYTES_PER_S, DISK_OPS_PER_S, Driver, Files, KERNEL_ARGS, Launch, Monitor, Vmm, balloon,
-    mac_text, name,
-};
+use super::{Driver, Files, KERNEL_ARGS, Launch, Monitor, Vmm, balloon, mac_text, name};
 use crate::sys::{
     info,
     jail::{self, Bind, Jail},
@@ -40,6 +37,8 @@ use crate::sys::{
 };
 
 const TRANSLATION_CACHE_MIB: u64 = 128;
+/// QEMU reads saved device state from its standard input.
+const DEVICES_URI: &str = "fd:0";
 
 /// An emulated guest reads the host's time stamp counter, but cannot measure its rate reliably.
 static TSC_KHZ: LazyLock<u128> = LazyLock::new(|| {
@@ -139,8 +138,10 @@ fn arguments(launch: &Launch, has_balloon: bool) -> Vec<String> {
             "-drive",
             format!(
                 "id=disk,file={},format=raw,if=none,file.locking=off,\
-                 throttling.bps-total={DISK_BYTES_PER_S},throttling.iops-total={DISK_OPS_PER_S}",
-                name::DISK
+                 throttling.bps-total={},throttling.iops-total={}",
+                name::DISK,
+                launch.disk_limits.bytes_per_s(),
+                launch.disk_limits.iops
             ),
         ),
         ("-device", "virtio-blk-device,drive=disk,discard=off,write-zeroes=off".to_owned()),
@@ -173,9 +174,11 @@ fn arguments(launch: &Launch, has_balloon: bool) -> Vec<String> {
     } else {
         // Device state has the format of a migration stream, less its first section.
         options.push(("-global", "migration.send-configuration=off".to_owned()));
-        options.push(("-incoming", "fd:0".to_owned()));
+        let incoming = if launch.overlay.is_some() { "defer" } else { DEVICES_URI };
+        options.push(("-incoming", incoming.to_owned()));
     }
-    let flags = ["-nodefaults", "-no-user-config", "-no-reboot"].map(str::to_owned);
+    // With `-S` the guest waits for the monitor, and so for its uplink.
+    let flags = ["-nodefaults", "-no-user-config", "-no-reboot", "-S"].map(str::to_owned);
     let options = options.into_iter().flat_map(|(option, value)| [option.to_owned(), value]);
     flags.into_iter().chain(options).collect()
 }

@@ -11,6 +11,7 @@ mod commands;
 mod confinement;
 mod credentials;
 mod dev_servers;
+mod disk_limits;
 mod dockerfile_styles;
 mod dockerfiles;
 mod durability;
@@ -30,16 +31,21 @@ mod loadtest;
 mod memory;
 mod network;
 mod output;
+mod pager;
 mod policies;
+mod pools;
 mod ports;
 mod programs;
 mod proxies;
 mod registries;
 mod restarts;
+mod restores;
 mod runtime;
 mod sandboxes;
+mod sharing;
 mod snapshots;
 mod stalled_vcpus;
+mod standby;
 mod store_faults;
 mod suspend;
 mod templates;
@@ -67,12 +73,17 @@ pub fn all() -> Vec<Case> {
         images::cases(),
         registries::cases(),
         confinement::cases(),
+        disk_limits::cases(),
+        pools::cases(),
         hostile_guests::cases(),
         suspend::cases(),
+        standby::cases(),
+        restores::cases(),
         snapshots::cases(),
         branches::cases(),
         lifetime::cases(),
         collection::cases(),
+        sharing::cases(),
         store_faults::cases(),
         stalled_vcpus::cases(),
         access::cases(),
@@ -82,6 +93,7 @@ pub fn all() -> Vec<Case> {
         memory::cases(),
         freed_memory::cases(),
         restarts::cases(),
+        pager::cases(),
         cli::cases(),
         guides::cases(),
         upgrade::cases(),
