@@ -18,7 +18,7 @@ use nix::{
 use tokio::{
     sync::{Mutex, OnceCell},
     task::spawn_blocking,
-    time::{Instant, timeout},
+    time::{Instant, timeout_at},
 };
 use tonic::{Request, Response, Status};
 
@@ -179,10 +179,12 @@ impl Control for ControlService {
             spawn_blocking(sync).await?
         };
         let (began, limit) = (Instant::now(), Duration::from_millis(timeout_ms.into()));
-        let outcome = timeout(limit, sync).await.ok();
-        if outcome.is_some() && !only_api_changes && !is_building {
-            memory::clear_freed(limit.saturating_sub(began.elapsed())).await;
+        // Any pause may be followed by a snapshot. The flush comes last, so that the disk lacks as
+        // few writes as possible.
+        if !only_api_changes && !is_building {
+            memory::clear_freed(limit / 2).await;
         }
+        let outcome = timeout_at(began + limit, sync).await.ok();
         let outcome =
             outcome.transpose().map_err(|error| Code::Internal.because(error.to_string()))?;
         let has_freed_blocks = outcome == Some(true);

@@ -21,13 +21,13 @@ use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap_anonymous, m
 use parking_lot::Mutex;
 use tokio::{task::spawn_blocking, time::timeout};
 
-use super::unreported::{self, NEGLIGIBLE_BYTES, PAGE_BYTES};
+use super::unreported::{self, NOISE_BYTES, PAGE_BYTES};
 use crate::{
     commands::{COMMANDS_CGROUP, number_in},
     init::warn,
 };
 
-/// By then the kernel's own reports are under way.
+/// The kernel begins to report 2 s after a free, so more time would gain little.
 const MAX_TIME: Duration = Duration::from_secs(4);
 /// The estimate is renewed after each step, in case a report has come between.
 const STEP_BYTES: usize = 32 << 20;
@@ -41,7 +41,7 @@ static PEAK: Mutex<Option<File>> = Mutex::new(None);
 pub async fn clear_freed(limit: Duration) {
     let Ok(pages) = freed_pages() else { return };
     let freed = pages.saturating_sub(FREED_PAGES.load(Relaxed)).saturating_mul(PAGE_BYTES);
-    if freed < NEGLIGIBLE_BYTES {
+    if freed < NOISE_BYTES {
         return;
     }
     let limit = limit.min(MAX_TIME);
@@ -62,24 +62,25 @@ fn clear(freed: usize, deadline: Instant) -> io::Result<()> {
     let Some(mut peak) = PEAK.try_lock() else { return Ok(()) };
     let mut left = unreported::bytes()?;
     // The host must not be made to back memory that the guest has never used.
-    let fall = fall_from_peak(&mut peak)?;
+    let fall = fall_from_peak(&mut peak).unwrap_or(0);
     let mut budget = if unreported::has_caught_up() { freed } else { freed.min(fall) };
+    // The kernel hands out its smallest blocks first, even reported ones, and keeps some blocks for
+    // its own use. So a step can miss, and the misses together may be as large as the target.
+    let mut spare = left.min(budget);
     // Staying well above the kernel's watermarks keeps this from evicting the page cache.
     let margin = (number_in("/proc/meminfo", "MemTotal:")? << 10) / 16;
 
     let mut held = Vec::new();
-    let mut is_worthwhile = left.min(budget) >= NEGLIGIBLE_BYTES;
-    while is_worthwhile && Instant::now() < deadline {
+    while left.min(budget) >= NOISE_BYTES && spare > 0 && Instant::now() < deadline {
+        let wanted = left.min(budget);
+        let step = if wanted < STEP_BYTES + NOISE_BYTES { wanted } else { STEP_BYTES };
         let room = (number_in("/proc/meminfo", "MemFree:")? << 10).saturating_sub(margin);
-        let step = left.min(budget).min(room).min(STEP_BYTES);
-        let Some(len) = NonZeroUsize::new(step) else { break };
+        let Some(len) = NonZeroUsize::new(step.min(room)) else { break };
         held.push(Zeros::allocate(len)?);
-        if step < STEP_BYTES {
-            break;
-        }
-        // The kernel keeps some free blocks for its own use, and those are out of reach.
         let before = std::mem::replace(&mut left, unreported::bytes()?);
-        (is_worthwhile, budget) = (left + step / 4 <= before, budget - step);
+        let cleared = before.saturating_sub(left).min(len.get());
+        budget -= cleared;
+        spare = spare.saturating_sub(len.get() - cleared);
     }
     drop(held);
     FREED_PAGES.store(freed_pages()?, Relaxed);

@@ -13,10 +13,12 @@ use std::{
 use nix::sys::sysinfo::sysinfo;
 
 pub const PAGE_BYTES: usize = 4096;
-/// An allocation that splits a reported block makes all the rest of it count as unreported.
-pub const NEGLIGIBLE_BYTES: usize = (MAX_BLOCK_PAGES + 256) * PAGE_BYTES;
+/// An estimate below this may mean nothing. An allocation that splits a reported block makes all
+/// the rest of the block count as unreported.
+pub const NOISE_BYTES: usize = (MAX_BLOCK_PAGES + 256) * PAGE_BYTES;
 
-/// A template is not kept waiting for the last of its commands' memory to be reported.
+/// With less than this unreported, the reports count as having caught up. It is more than a short
+/// command frees, so that a template need not wait for another report.
 pub const CAUGHT_UP_BYTES: usize = 16 << 20;
 
 const MAX_BLOCK_PAGES: usize = 1024;
@@ -84,6 +86,7 @@ mod tests {
         // Each letter is 256 pages: in use, free, or the start of a reported block.
         let count = |pages: &str| {
             let flags = |letter| match letter {
+                // A cached page has the same bit, where it means that the page is up to date.
                 'u' => REPORTED,
                 'f' => FREE,
                 _ => FREE | REPORTED,

@@ -13,8 +13,9 @@ use coppice_proto::cluster::Size;
 
 use super::pagemap::PAGE;
 
-/// Firecracker needs up to one mapping for each block of a restored guest, and `vm.max_map_count`
-/// allows 65,530 by default. That takes every second block to be free and no other.
+/// In the worst case every second block of a restored guest is free, and Firecracker then needs a
+/// mapping for each block. `vm.max_map_count` allows 65,530 by default. A guest's root can choose
+/// smaller blocks and reach that limit, which harms only its own VMM.
 const MAX_BLOCKS: u64 = 32 << 10;
 /// The kernel's largest free blocks have 2 to this power of pages.
 const MAX_ORDER: u32 = 10;

@@ -93,7 +93,7 @@ impl PageDiff {
         }
         let private = Vec::from_iter(private.iter().map(Run::range));
         self.saved = union([&self.saved[..], &private[..]].concat());
-        Ok(difference(&self.saved, &private))
+        Ok(without_parts(&self.saved, &private))
     }
 }
 
@@ -116,7 +116,7 @@ fn union(mut ranges: Vec<Range<u64>>) -> Vec<Range<u64>> {
 }
 
 /// Both lists are sorted, and each of `parts` lies within one range of `whole`.
-fn difference(whole: &[Range<u64>], parts: &[Range<u64>]) -> Vec<Range<u64>> {
+fn without_parts(whole: &[Range<u64>], parts: &[Range<u64>]) -> Vec<Range<u64>> {
     let (mut rest, mut parts) = (Vec::new(), parts.iter().peekable());
     for range in whole {
         let mut start = range.start;

@@ -50,9 +50,18 @@ impl MemoryMap {
         Self::select(process, |line| parse_anonymous(line).filter(|run| run.len == bytes))
     }
 
-    /// The anonymous memory that the VMM has mapped over parts of its memory file of `bytes`.
-    pub fn remapped(process: &Process, bytes: u64) -> Result<Self> {
-        Self::open(process, |maps| parse_remapped(maps, bytes))
+    /// The parts of a guest's memory of `bytes` that are certainly anonymous. A restored guest's are
+    /// those that the VMM has mapped over the file. A booted guest's is all of it, which can be
+    /// found only if the VMM made it as one mapping.
+    pub fn anonymous_parts(process: &Process, bytes: u64, is_one_mapping: bool) -> Result<Self> {
+        Self::open(process, |maps| {
+            if maps.lines().any(|line| parse_mapping(line).is_some()) {
+                return parse_remapped(maps, bytes);
+            }
+            let found = maps.lines().filter_map(parse_anonymous).filter(|run| run.len == bytes);
+            let found = Vec::from_iter(found);
+            if is_one_mapping && found.len() == 1 { found } else { Vec::new() }
+        })
     }
 
     fn select(process: &Process, parse: impl Fn(&str) -> Option<Run>) -> Result<Self> {

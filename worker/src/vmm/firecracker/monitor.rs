@@ -73,15 +73,9 @@ impl FirecrackerMonitor {
     /// restored guest's. Its diffs include neither.
     async fn freed(&self) -> Result<Vec<Range<u64>>> {
         let (process, bytes) = (self.process.clone(), self.changes.metadata()?.len());
-        let find = move || {
-            if MemoryMap::of(&process)?.mapped_bytes() > 0 {
-                return MemoryMap::remapped(&process, bytes)?.untouched();
-            }
-            let map = MemoryMap::anonymous(&process, bytes)?;
-            // A larger guest's parts may lie in either order, and the kernel may merge them.
-            let is_certain = bytes <= LATER_ONE_MAPPING_BYTES && map.mapped_bytes() == bytes;
-            if is_certain { map.untouched() } else { Ok(Vec::new()) }
-        };
+        // A larger guest's parts may lie in either order, and the kernel may merge them.
+        let is_one_mapping = bytes <= LATER_ONE_MAPPING_BYTES;
+        let find = move || MemoryMap::anonymous_parts(&process, bytes, is_one_mapping)?.untouched();
         tokio::task::spawn_blocking(find).await?
     }
 
@@ -227,7 +221,13 @@ impl Monitor for FirecrackerMonitor {
         } else {
             self.save_by_vmm(Pages::All).await?;
         }
+        if !version.takes_free_page_reports() {
+            return Ok(Vec::new());
+        }
         // This comes last, because saving a device can write to the guest's memory.
-        if version.takes_free_page_reports() { self.freed().await } else { Ok(Vec::new()) }
+        Ok(self.freed().await.unwrap_or_else(|error| {
+            tracing::warn!("the snapshot keeps the guest's freed pages: {error:#}");
+            Vec::new()
+        }))
     }
 }

@@ -99,10 +99,13 @@ async fn a_guest_over_3_gib_reuses_freed_pages_too(t: &TestEnv) -> Result<()> {
 
 async fn memory_freed_just_before_a_snapshot_is_not_uploaded(t: &TestEnv) -> Result<()> {
     let guest = t.sandbox().await?;
-    guest.sh(&format!("head -c {BUFFER_BYTES} /dev/urandom >/dev/shm/data")).await?;
-    guest.sh("rm /dev/shm/data").await?;
-    let snapshot = guest.snapshot().await?;
-    assert!(snapshot.uploaded_bytes < BUFFER_BYTES / 4, "{snapshot:?}");
+    // The second round meets the free blocks that the first has left.
+    for _ in 0..2 {
+        guest.sh(&format!("head -c {BUFFER_BYTES} /dev/urandom >/dev/shm/data")).await?;
+        guest.sh("rm /dev/shm/data").await?;
+        let snapshot = guest.snapshot().await?;
+        assert!(snapshot.uploaded_bytes < BUFFER_BYTES / 4, "{snapshot:?}");
+    }
     Ok(())
 }
 
@@ -126,7 +129,9 @@ async fn memory_freed_after_a_snapshot_leaves_the_store(t: &TestEnv) -> Result<(
         Ok(!is_reported || vmm.private_bytes()? < held - 3 * BUFFER_BYTES / 2)
     })
     .await?;
+    // A running sandbox also keeps the snapshot before its latest.
     guest.snapshot().await?;
+    guest.suspend().await?;
     t.api().delete_snapshot(&full.id).await?;
     until("the store to shrink", async || {
         t.api().collect().await?;
