@@ -55,6 +55,8 @@ pub struct Config {
     pub overcommit: Overcommit,
     /// How long it may spend moving and suspending sandboxes when its host shuts down.
     pub shutdown_timeout: Duration,
+    /// How long the VM of a suspended sandbox is kept on standby. Zero turns standby off.
+    pub standby_for: Duration,
     pub data_dir: PathBuf,
     /// Keeps the guest kernel and the `base` disk once they are made.
     pub cache_dir: PathBuf,
@@ -167,7 +169,8 @@ impl Worker {
         };
         let backend = Arc::new(LinuxBackend { host: host.clone(), pool: pool.clone() });
         let fence = host.fence.clone();
-        let setup = ReconcilerConfig { schedulers, info, backend, fence, seed: rand::random() };
+        let (seed, standby_for) = (rand::random(), config.standby_for);
+        let setup = ReconcilerConfig { schedulers, info, backend, fence, seed, standby_for };
         let builds =
             Builds::new(host.clone(), config.upstream_ca, config.upstream_proxy, config.registries);
         let reconciler = Arc::new(Reconciler::new(setup));

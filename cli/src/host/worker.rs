@@ -89,6 +89,11 @@ pub struct WorkerOptions {
     #[arg(long, value_name = "SECONDS", env = "COPPICE_SHUTDOWN_TIMEOUT_S", default_value_t = 300)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=86_400))]
     shutdown_timeout_s: u32,
+    /// How long to keep a suspended sandbox's paused VM for a quick resume, while there is memory
+    /// to spare; 0 keeps none
+    #[arg(long, value_name = "SECONDS", env = "COPPICE_STANDBY_S", default_value_t = 300)]
+    #[arg(value_parser = clap::value_parser!(u32).range(0..=86_400))]
+    standby_s: u32,
     #[command(flatten)]
     egress: egress::Settings,
     #[command(flatten)]
@@ -143,6 +148,7 @@ impl WorkerOptions {
                 disk: self.disk_overcommit,
             },
             shutdown_timeout: Duration::from_secs(self.shutdown_timeout_s.into()),
+            standby_for: Duration::from_secs(self.standby_s.into()),
             data_dir: dir.worker(),
             cache_dir: self.cache.absolute()?,
             registries: self.registries.check()?,

@@ -254,11 +254,13 @@ impl Collector {
 }
 
 /// Whether a snapshot is likely to be restored, and so is worth compacting. A checkpoint of a
-/// running sandbox will soon be replaced without being read.
+/// running sandbox will soon be replaced without being read, and so may the head of a standby VM.
 fn is_likely_restored(ledger: &Ledger, snapshot: &Snapshot) -> bool {
     let mut holders = ledger.sandboxes.find(Index::Children(&snapshot.info.id));
     (snapshot.info.kind() == Kind::User && is_end_of_chain(ledger, snapshot))
-        || holders.any(|it| it.placement().is_none() && it.head == snapshot.images)
+        || holders.any(|it| {
+            it.placement().is_none() && it.standby.is_none() && it.head == snapshot.images
+        })
 }
 
 /// Whether the snapshot's own sandbox has built nothing on it, and no longer can. Compacting every

@@ -226,6 +226,7 @@ pub fn report(report: &mut SandboxReport) -> Result<()> {
         Some(
             Payload::Idle(_)
             | Payload::Cleared(_)
+            | Payload::StandbyEnded(_)
             | Payload::Enforced(_)
             | Payload::Confirmed(_)
             | Payload::CheckpointDue(_),

@@ -18,6 +18,7 @@ mod reports;
 mod restored;
 mod revocations;
 mod rows;
+mod standby;
 mod table;
 mod templates;
 mod tenants;
@@ -324,9 +325,11 @@ impl Transaction<'_> {
         let old = self.ledger.sandboxes.put(sandbox).unwrap_or_default();
         self.ledger.update_totals(&old, sandbox);
 
-        let workers = old.worker().into_iter().chain(sandbox.worker()).map(str::to_owned);
+        let workers = old.holder().into_iter().chain(sandbox.holder()).map(str::to_owned);
         self.effects.changed.push((sandbox.id(), workers.collect()));
-        if let Some(left) = old.worker().filter(|worker| sandbox.worker() != Some(worker)) {
+        let left = old.worker().filter(|worker| sandbox.worker() != Some(worker));
+        if let Some(left) = left.or(old.standby_worker().filter(|it| sandbox.holder() != Some(it)))
+        {
             self.effects.pending_cleanups.push((old.id(), left.to_owned(), Epoch(old.epoch)));
         }
         let summary = |it: &Sandbox| (it.state(), it.generation, it.checkpoint_error().is_some());

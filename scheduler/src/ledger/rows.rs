@@ -236,6 +236,7 @@ impl Row for Sandbox {
             listed.extend(self.held_snapshots().map(Index::Children));
             listed.extend(self.worker().map(Index::Worker));
             listed.extend(self.operation().and(self.worker()).map(Index::Busy));
+            listed.extend(self.standby_worker().map(Index::Standby));
         }
         if let Some(placement) = self.placement() {
             listed.extend(placement.is_leased().then_some(Index::Leased(&placement.worker)));

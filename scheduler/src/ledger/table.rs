@@ -31,6 +31,8 @@ pub enum Index<'a> {
     Busy(&'a str),
     /// A worker's sandboxes that it kills when its lease expires.
     Leased(&'a str),
+    /// The suspended sandboxes of which a worker keeps a standby VM.
+    Standby(&'a str),
     /// The sandboxes that are waiting to be rescheduled, by the time of the next attempt.
     PendingReschedule,
     /// The sandboxes whose checkpoints keep failing.
@@ -67,6 +69,7 @@ impl Index<'_> {
             Self::Worker(worker) => format!("w{worker}"),
             Self::Busy(worker) => format!("b{worker}"),
             Self::Leased(worker) => format!("f{worker}"),
+            Self::Standby(worker) => format!("y{worker}"),
             Self::PendingReschedule => "r".into(),
             Self::CheckpointsFailing => "k".into(),
             Self::Building => "u".into(),

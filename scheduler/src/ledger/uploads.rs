@@ -62,6 +62,7 @@ impl Ledger {
                 roots.uploads.extend(capture.map(|capture| capture.capture_ids.upload.clone()));
                 let placed = sandbox.placement().into_iter();
                 let read = placed.flat_map(|it| it.previous_head.iter().chain([&it.origin]));
+                let read = read.chain(sandbox.standby_roots());
                 let held = read.filter(|it| **it != sandbox.head).chain([&sandbox.head]);
                 let held =
                     held.filter(|it| holders == Holders::All || seen.insert(digest(it))).cloned();
@@ -147,7 +148,7 @@ impl Transaction<'_> {
         let children: Vec<_> = self.ledger.sandboxes.find(Index::Children(&id)).collect();
         for mut sandbox in children {
             if sandbox.placement().is_none() && sandbox.head == *old {
-                sandbox.head = images.clone();
+                (sandbox.head, sandbox.standby) = (images.clone(), None);
                 self.save(&mut sandbox);
             }
         }

@@ -213,7 +213,7 @@ impl FakeWorker {
             captured = Some(self.upload(&capture.upload, &assignment.keys, Some(disk)).await);
         }
         let error = self.gate().await.map(Into::into);
-        let finished = Finished { operation: operation.id, error, captured, tracks_changes: false };
+        let finished = Finished { operation: operation.id, error, captured, ..Finished::default() };
         _ = self.report(&assignment, Payload::Finished(finished)).await;
     }
 

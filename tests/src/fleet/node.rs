@@ -139,7 +139,8 @@ impl Node {
     pub fn command(&self, words: &[&str]) -> Command {
         let mut command = server::coppice_under(&[], &self.binary.lock());
         command.arg(self.role.name()).arg("--config").arg(self.file("toml")).args(words);
-        command.envs(self.variables.iter().cloned());
+        // Every resume is a real restore, unless a test restarts the worker with standby on.
+        command.env("COPPICE_STANDBY_S", "0").envs(self.variables.iter().cloned());
         command
     }
 

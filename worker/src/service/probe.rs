@@ -49,6 +49,11 @@ impl Probe for WorkerProbe {
             "Pooled VMs that are ready on the worker",
             pooled,
         );
+        let standby = self.reconciler.standby_usage();
+        let help = "Paused VMs of suspended sandboxes that the worker keeps";
+        scrape.gauge("coppice_worker_standby_vms", help, standby.vms);
+        let help = "The memory that ending the worker's standby VMs would free";
+        scrape.gauge("coppice_worker_standby_memory_bytes", help, standby.memory_bytes);
 
         let memory = self.host.memory.measure();
         let help = "The memory that the worker's VMs can use, within cgroup limits";

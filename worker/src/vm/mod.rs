@@ -8,6 +8,7 @@ mod egress_attachment;
 pub mod inspect;
 mod liveness;
 pub mod snapshot;
+mod standby;
 mod working_set;
 
 use std::{

@@ -115,6 +115,8 @@ impl FromArgMatches for WorkerFlags {
             let values = matches.get_raw(arg.get_id().as_str()).into_iter().flatten();
             match arg.get_long().unwrap_or_default() {
                 "vmm-dirs" => vmm_dirs.extend(values.map(PathBuf::from)),
+                // A standby VM would serve the resume, which must prove a restore.
+                "standby-s" => flags.push(flag("standby-s", "0")),
                 name => flags.extend(values.map(|value| flag(name, value))),
             }
         }

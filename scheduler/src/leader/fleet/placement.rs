@@ -41,6 +41,8 @@ pub struct Requirements<'a> {
     pub pool: Option<String>,
     /// The worker that probably has the chunks cached.
     pub cached_on: Option<&'a str>,
+    /// The worker whose standby VM could serve this start.
+    pub standby_on: Option<&'a str>,
     /// A worker to use only as a last resort.
     pub avoid: Option<&'a str>,
     /// A worker that is allowed even if it is cordoned.
@@ -66,7 +68,8 @@ struct Rank {
     serving: bool,
     /// The worker has capacity after the pending reservations, and by its own measurements.
     has_capacity: bool,
-    pooled: bool,
+    /// It has a pooled or a standby VM for the start.
+    has_vm: bool,
     score: i64,
 }
 
@@ -195,7 +198,8 @@ impl<'a> Placer<'a> {
             serving: host.worker.admin_state() == AdminState::Serving,
             has_capacity: admits(load, info, size, None).is_ok()
                 && free_mib.is_none_or(|free| free >= memory_mib),
-            pooled: ready.is_some_and(|workers| workers.contains(&info.name)),
+            has_vm: ready.is_some_and(|workers| workers.contains(&info.name))
+                || is(requirements.standby_on),
             score: free_share(load, info) + CACHE_BONUS * i64::from(is(requirements.cached_on))
                 - queue,
         })
@@ -241,6 +245,7 @@ impl<'a> Requirements<'a> {
             leaving,
             pool,
             cached_on: None,
+            standby_on: None,
             avoid: None,
             home: None,
             excluded: None,

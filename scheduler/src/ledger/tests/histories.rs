@@ -144,6 +144,12 @@ impl History {
                 ),
                 "seed {seed}"
             );
+            if let Some(worker) = sandbox.standby_worker() {
+                let serving = ledger.hosts[worker].worker.admin_state() == AdminState::Serving;
+                let rests = sandbox.state() == State::Suspended && !reschedule;
+                assert!(serving && rests, "seed {seed}: a standby outlived its suspension");
+            }
+            self.reached.extend(sandbox.claimed_standby().map(|_| "standby".into()));
             self.reached.extend(sandbox.reason.iter().map(|reason| reason.code.clone()));
             if let Some(Doing::Start(Start { reschedule: Some(reschedule), .. })) =
                 sandbox.operation().and_then(|it| it.kind.as_ref())
@@ -191,6 +197,7 @@ fn histories(mut each: impl FnMut(&mut History)) {
         let (rng, mut harness) = (SmallRng::seed_from_u64(seed), Harness::new());
         harness.set_quota(QUOTA);
         harness.tracks_changes = seed % 2 == 0;
+        (harness.offers_standby, harness.from_standby) = (seed % 4 != 0, seed % 3 != 0);
         let (calls, epochs, reached) = Default::default();
         each(&mut History { seed, rng, harness, calls, epochs, reached });
     }
@@ -211,7 +218,9 @@ fn invariants_hold_and_collected_images_never_return() {
         }
         reached.append(&mut history.reached);
     });
-    for wanted in ["moved", "restored", "failover", "worker_lost", "fenced", "memory_pressure"] {
+    for wanted in
+        ["moved", "restored", "failover", "worker_lost", "fenced", "memory_pressure", "standby"]
+    {
         assert!(reached.contains(wanted), "no history came to {wanted}");
     }
 }

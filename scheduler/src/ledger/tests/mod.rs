@@ -4,6 +4,7 @@ mod checkpoints;
 mod fleet;
 mod histories;
 mod rules;
+mod standby;
 
 use std::collections::HashMap;
 
@@ -37,6 +38,9 @@ struct Harness {
     next_id: u64,
     /// Its workers say when a checkpoint is due.
     tracks_changes: bool,
+    /// Its workers offer standby VMs, and take those that a start may claim.
+    offers_standby: bool,
+    from_standby: bool,
     /// The idempotency key of the next entry.
     key: Option<Idempotency>,
     log: Vec<Entry>,
@@ -235,7 +239,13 @@ impl Harness {
             images.machine.take_if(|_| placement.settled() == State::Failed);
             Captured { images: Some(images), ..Captured::default() }
         });
-        let finished = Finished { operation: operation.id, captured, ..self.finished() };
+        let finished = Finished {
+            operation: operation.id,
+            captured,
+            offers_standby: self.offers_standby,
+            from_standby: self.from_standby && placement.standby.is_some(),
+            ..self.finished()
+        };
         self.report(id, Payload::Finished(finished)).unwrap();
     }
 

@@ -1,6 +1,7 @@
 //! Keeps the host from running out of memory. As available memory falls, the worker does this:
 //!
 //! ```text
+//! under a quarter     gives up its standby VMs, or under 2 reserves if that is more
 //! under 1¼ reserves   gives up its warm pool
 //! under 1 reserve     refuses starts, and evicts idle sandboxes until 1¼ reserves are available
 //! under ½ reserve     evicts busy sandboxes too, unless it finds an idle one at once

@@ -38,6 +38,7 @@ mod runtime;
 mod sandboxes;
 mod snapshots;
 mod stalled_vcpus;
+mod standby;
 mod store_faults;
 mod suspend;
 mod templates;
@@ -66,6 +67,7 @@ pub fn all() -> Vec<Case> {
         confinement::cases(),
         hostile_guests::cases(),
         suspend::cases(),
+        standby::cases(),
         snapshots::cases(),
         branches::cases(),
         lifetime::cases(),

@@ -8,6 +8,7 @@ mod placement;
 mod runbook;
 mod schedulers;
 mod shutdown;
+mod standby;
 mod starts;
 mod templates;
 mod traces;
@@ -41,6 +42,7 @@ pub fn cases() -> Vec<Case> {
         trust::cases(),
         workers::cases(),
         shutdown::cases(),
+        standby::cases(),
         starts::cases(),
         schedulers::cases(),
     ];
