@@ -11,6 +11,7 @@ mod commands;
 mod confinement;
 mod credentials;
 mod dev_servers;
+mod disk_limits;
 mod dockerfile_styles;
 mod dockerfiles;
 mod durability;
@@ -19,6 +20,8 @@ mod e2b_templates;
 mod files;
 mod fleet;
 mod folders;
+mod free_blocks;
+mod freed_memory;
 mod guides;
 mod hostile_guests;
 mod images;
@@ -28,14 +31,18 @@ mod loadtest;
 mod memory;
 mod network;
 mod output;
+mod pager;
 mod policies;
+mod pools;
 mod ports;
 mod programs;
 mod proxies;
 mod registries;
 mod restarts;
+mod restores;
 mod runtime;
 mod sandboxes;
+mod sharing;
 mod snapshots;
 mod stalled_vcpus;
 mod standby;
@@ -56,6 +63,7 @@ pub fn all() -> Vec<Case> {
         output::cases(),
         files::cases(),
         folders::cases(),
+        free_blocks::cases(),
         ports::cases(),
         dev_servers::cases(),
         templates::cases(),
@@ -65,13 +73,17 @@ pub fn all() -> Vec<Case> {
         images::cases(),
         registries::cases(),
         confinement::cases(),
+        disk_limits::cases(),
+        pools::cases(),
         hostile_guests::cases(),
         suspend::cases(),
         standby::cases(),
+        restores::cases(),
         snapshots::cases(),
         branches::cases(),
         lifetime::cases(),
         collection::cases(),
+        sharing::cases(),
         store_faults::cases(),
         stalled_vcpus::cases(),
         access::cases(),
@@ -79,7 +91,9 @@ pub fn all() -> Vec<Case> {
         checkpoints::cases(),
         durability::cases(),
         memory::cases(),
+        freed_memory::cases(),
         restarts::cases(),
+        pager::cases(),
         cli::cases(),
         guides::cases(),
         upgrade::cases(),
