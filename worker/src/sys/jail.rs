@@ -4,6 +4,7 @@
 use std::{
     fs::{self, File},
     path::{Path, PathBuf},
+    sync::mpsc,
 };
 
 use anyhow::{Context, Result};
@@ -12,6 +13,7 @@ use nix::{
     sched::{CloneFlags, setns, unshare},
     unistd::{chdir, pivot_root},
 };
+use tokio::task::JoinHandle;
 
 use super::{
     network::NetworkSlot,
@@ -54,13 +56,42 @@ impl Bind {
     }
 }
 
+type Spawn = Box<dyn FnOnce() -> Result<Process> + Send>;
+
+/// A thread that makes a jail's mount namespace and filesystem, and then waits there to start the
+/// VMM. That part needs none of the VM's files, so it runs while they are prepared. Dropping this
+/// ends the thread, and with it the namespace.
+pub struct Namespaces {
+    spawn: mpsc::Sender<Spawn>,
+    spawned: JoinHandle<Result<Process>>,
+}
+
+impl Namespaces {
+    /// `mounts` is the mount namespace in which the pager's files are, if that is not the worker's.
+    /// The private filesystem covers the empty directory `mount_point`.
+    pub fn make(slot: NetworkSlot, mounts: Option<File>, mount_point: PathBuf) -> Self {
+        let options = format!("size=32m,nr_inodes=256,mode=0700,uid={0},gid={0}", slot.uid());
+        let (spawn, asked) = mpsc::channel::<Spawn>();
+        let work = move || {
+            if let Some(mounts) = mounts {
+                unshare(CloneFlags::CLONE_FS)?;
+                setns(mounts, CloneFlags::CLONE_NEWNS).context("joining the pager's mounts")?;
+            }
+            unshare(CloneFlags::CLONE_NEWNS).context("making a mount namespace")?;
+            mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NONE)?;
+            mount(Some("jail"), &mount_point, Some("tmpfs"), MsFlags::MS_NOSUID, Some(&*options))
+                .context("mounting the jail's filesystem")?;
+            asked.recv()?()
+        };
+        Self { spawn, spawned: tokio::spawn(async move { slot.enter(work).await }) }
+    }
+}
+
 /// Everything around a VMM that does not depend on which VMM it is.
-#[derive(Debug)]
 pub struct Jail {
     pub slot: NetworkSlot,
-    /// The mount namespace in which the pager's files are, if that is not the worker's.
-    pub mounts: Option<File>,
-    /// An empty directory, which the private filesystem covers.
+    /// Made for `slot` and `mount_point`.
+    pub namespaces: Namespaces,
     pub mount_point: PathBuf,
     /// From [`Hierarchy::create`](super::cgroup::Hierarchy::create).
     pub cgroup: CgroupTarget,
@@ -77,17 +108,9 @@ impl Jail {
         binds: Vec<Bind>,
         prepare: impl FnOnce(&Path) -> Result<Program> + Send + 'static,
     ) -> Result<Process> {
-        let Self { slot, mounts, mount_point, cgroup, output } = self;
-        let options = format!("size=32m,nr_inodes=256,mode=0700,uid={0},gid={0}", slot.uid());
-        slot.enter(move || {
-            if let Some(mounts) = mounts {
-                unshare(CloneFlags::CLONE_FS)?;
-                setns(mounts, CloneFlags::CLONE_NEWNS).context("joining the pager's mounts")?;
-            }
-            unshare(CloneFlags::CLONE_NEWNS).context("making a mount namespace")?;
-            mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NONE)?;
-            mount(Some("jail"), &mount_point, Some("tmpfs"), MsFlags::MS_NOSUID, Some(&*options))
-                .context("mounting the jail's filesystem")?;
+        let Self { namespaces, cgroup, output, .. } = self;
+        // If the thread has already failed, its outcome says why.
+        _ = namespaces.spawn.send(Box::new(move || {
             fs::create_dir_all(&root)?;
             for bind in &binds {
                 bind.mount(&root).with_context(|| format!("jailing {}", bind.source.display()))?;
@@ -99,8 +122,8 @@ impl Jail {
             let process = Process::open(pid.as_raw())?;
             process.reap_later();
             Ok(process)
-        })
-        .await
+        }));
+        namespaces.spawned.await?
     }
 }
 

@@ -8,22 +8,16 @@ mod egress_attachment;
 pub mod inspect;
 mod liveness;
 pub mod snapshot;
+mod start;
 mod working_set;
 
-use std::{
-    fs::{self, File},
-    io::Read,
-    mem::take,
-    sync::Arc,
-    time::Duration,
-};
+use std::{fs::File, io::Read, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use coppice_pager::{Attach, Sealed};
+use coppice_pager::Sealed;
 use coppice_proto::cluster::Size;
 use coppice_storage::{ImageRef, Upload};
 use coppice_telemetry::Phase;
-use futures::future::{OptionFuture, join3};
 use nix::fcntl::{FallocateFlags, fallocate};
 use prost::Message;
 
@@ -40,13 +34,11 @@ use self::{
 };
 use crate::{
     error::OutOfMemory,
-    host::{Host, cache},
-    sys::{cgroup::Limits, jail::Jail, network::NetworkSlot, oom},
-    vmm::{Launch, Monitor},
+    host::Host,
+    sys::{network::NetworkSlot, oom},
+    vmm::Monitor,
 };
 
-/// This is generous, since a guest may be emulated inside another emulated guest.
-const START_TIMEOUT: Duration = Duration::from_secs(180);
 /// If a pooled guest is silent for this long, a fresh restore is quicker.
 const ASSIGN_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a guest may take to flush its disk before it is paused regardless.
@@ -96,108 +88,6 @@ enum RunState {
 }
 
 impl Vm {
-    /// Restores `from`, or boots its disk, and returns once the guest takes commands. After a
-    /// failure the caller removes the directory, and with it whatever was made. Without `egress`,
-    /// the guest reaches nothing.
-    pub async fn start(
-        host: &Arc<Host>,
-        id: Identity,
-        from: &Snapshot,
-        keys: &Keys,
-        egress: Option<&EgressAttachment>,
-    ) -> Result<Self> {
-        let Identity { dir, size, .. } = &id;
-        let _reservation = host.memory.admit(size.memory_mib).await?;
-        let slot = Phase::Slot.of(host.slots.take()).await?;
-        let uid = slot.uid();
-        dir.create(uid, size.memory_bytes())?;
-        // The scheduler takes a VM's snapshots to be of the class that the VM was restored from.
-        let class = from.machine.as_ref().map(|machine| machine.class.clone());
-        let class = class.unwrap_or_else(|| host.vmm.current.class());
-        let driver = host.vmm.restoring(&class)?;
-        dir.record_class(&class)?;
-
-        let (mut boot, mut prefetch, mut lookups) = (None, Vec::new(), Vec::new());
-        if let Some(machine) = &from.machine {
-            let nothing = ImageRef::zeros(0);
-            let read = |image: &ImageRef| {
-                let image = host.store.image(image.clone(), keys.ring());
-                async move { image.read_all().await }
-            };
-            let working_set = machine.working_set.as_ref().unwrap_or(&nothing);
-            let names = machine.lookups.as_ref().unwrap_or(&nothing);
-            let all = join3(read(&machine.devices), read(working_set), read(names));
-            let (devices, working_set, names) = Phase::Fetch.of(all).await;
-            let names = names.context("reading the names that the guest had looked up")?;
-            lookups.extend(String::from_utf8_lossy(&names).lines().map(str::to_owned));
-            fs::write(dir.files().devices, devices.context("reading the device state")?)?;
-            // The working set only saves time, so a restore goes on without it.
-            let working_set = working_set.ok().and_then(|bytes| WorkingSet::decode(bytes).ok());
-            prefetch = working_set.unwrap_or_default().ranges();
-        } else {
-            boot = Some(host.cache.boot_files(&cache::log_step).await?);
-        }
-
-        let pager = host.pager.get().await?;
-        let attach = Attach {
-            name: dir.name().to_owned(),
-            memory: from.machine.as_ref().map(|machine| machine.memory.clone()),
-            disk: from.disk.clone(),
-            layers: dir.layers(),
-            keys: keys.to_vec(),
-            prefetch: prefetch.clone(),
-        };
-        let connect = egress.map(|it| it.connect(slot.clone(), take(&mut lookups)));
-        let connect = OptionFuture::from(connect.map(|it| Phase::Uplink.of(it)));
-        let (images, connected) =
-            tokio::join!(Phase::Attach.of(pager.client.attach(attach)), connect);
-        connected.transpose()?;
-        let images = images?;
-        let memory = match images.memory {
-            Some(memory) => {
-                working_set::warm(pager.process.path_from_host(&memory), prefetch);
-                memory
-            }
-            None => dir.blank_memory(size.memory_bytes(), uid)?,
-        };
-        let launch = Launch { size: *size, disk: images.disk, memory, files: dir.files(), boot };
-
-        let limits = Limits {
-            // One more for the VMM's own threads.
-            cpus: size.vcpus + 1,
-            // The host's page tables for a guest grow with it.
-            memory_bytes: size.memory_bytes() / 64 * 65 + driver.overhead_bytes(),
-            background: dir.is_pooled(),
-        };
-        let make_cgroup = || host.cgroups.create(dir.name(), limits, &dir.cgroup_record());
-        let cgroup = Phase::Cgroup.during(make_cgroup)?;
-        let console = Console::open(&launch.files.console)?;
-        let output = Console::writer(&launch.files.console)?;
-        let (mount_point, mounts) = (dir.jail(), pager.process.other_mounts()?);
-        let jail = Jail { slot: slot.clone(), mounts, mount_point, cgroup, output };
-        let vmm = Phase::Jail.of(driver.spawn(jail, &launch)).await?;
-        oom::raise_oom_score(&vmm).context("raising the VMM's OOM score")?;
-        // From here on the fence finds the VMM. Before, there was nothing for it to kill.
-        ensure!(!host.fence.has_killed(&dir.placement()).await, "its lease has ended");
-
-        let (name, cgroup) = (dir.name().to_owned(), dir.cgroup());
-        let liveness = Liveness { name, vmm, cgroup, console, pager };
-        let mut vm = Self::new(host, id, slot, liveness, Some(from.disk.clone()));
-        let Self { id, liveness, monitor, agent, .. } = &mut vm;
-        let first_steps = async {
-            Phase::Load.of(monitor.start(&launch)).await?;
-            // A disk that is still being built gets no egress root CA yet, because the image's own
-            // CAs must be there first.
-            let is_unfinished = egress.is_none() && launch.boot.is_some();
-            let root = if is_unfinished { String::new() } else { host.gateway.root().await? };
-            Phase::Wake.of(agent.activate(&id.hostname, Some(&root))).await
-        };
-        liveness.with_timeout(START_TIMEOUT, first_steps).await?;
-        (vm.run_state, vm.lookups) = (RunState::Running, lookups);
-        vm.recording = launch.boot.is_none().then(|| Recording::start(vm.liveness.vmm.clone()));
-        Ok(vm)
-    }
-
     /// Takes over the VM that an earlier worker process left in the directory.
     pub async fn adopt(host: &Arc<Host>, id: Identity, egress: &EgressAttachment) -> Result<Self> {
         let dir = &id.dir;
@@ -349,9 +239,7 @@ impl Vm {
     /// Each copy is laid over the one before until [`Self::commit_capture`], so a diff that is
     /// never committed is part of the next.
     pub async fn capture(&mut self) -> Result<Diff> {
-        if let Some(recording) = self.recording.take() {
-            self.working_set = recording.finish().await;
-        }
+        let recording = self.recording.take().map(Recording::finish);
         // Each failed snapshot leaves a layer, so merge them. This snapshot works even if the merge
         // fails.
         if self.sealed.is_some()
@@ -360,14 +248,17 @@ impl Vm {
             tracing::warn!("{error}");
         }
         self.pause().await?;
+        if let Some(recording) = recording {
+            self.working_set = recording.await;
+        }
 
         let dir = &self.id.dir;
         let pages = dir.begin_save()?;
         Phase::Save.of(self.liveness.with_timeout(SAVE_TIMEOUT, self.monitor.save(pages))).await?;
         dir.end_save()?;
-        self.sealed =
-            Some(Phase::Seal.of(self.liveness.pager.client.seal(&self.liveness.name)).await?);
-        let lookups = self.host.gateway.lookups(dir.name()).await;
+        let seal = Phase::Seal.of(self.liveness.pager.client.seal(&self.liveness.name));
+        let (sealed, lookups) = tokio::join!(seal, self.host.gateway.lookups(dir.name()));
+        self.sealed = Some(sealed?);
 
         // The VMM wrote these, and may be compromised.
         let (files, mut devices) = (dir.files(), Vec::new());

@@ -1,106 +1,151 @@
-//! The pages that a guest touches just after a restore, which the next restore fetches ahead.
+//! What a guest reads just after a restore, which the next restore fetches ahead.
 
-use std::{
-    collections::VecDeque, fs::File, ops::Range, os::unix::fs::FileExt, path::PathBuf,
-    time::Duration,
-};
+use std::{collections::HashSet, fs::File, ops::Range, path::Path, time::Duration};
 
-use nix::fcntl::{
-    PosixFadviseAdvice::{POSIX_FADV_RANDOM, POSIX_FADV_WILLNEED},
-    posix_fadvise,
-};
 use prost::Message;
-use tokio::sync::oneshot;
-use tokio_util::task::AbortOnDropHandle;
+use tokio::task::spawn_blocking;
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
-use crate::{sys::process::Process, vmm::MemoryMap};
+use super::Liveness;
+use crate::{
+    sys::{page_cache, process::Process},
+    vmm::MemoryMap,
+};
 
-const WINDOW: Duration = Duration::from_secs(2);
-/// Fetching more ahead would cost a guest that does not need it again.
-const MAX_BYTES: u64 = 64 << 20;
-/// The most that the kernel reads from the pager for one piece of advice.
-const PIECE_BYTES: usize = 64 << 10;
-const PIECES_AT_ONCE: usize = 4;
+/// The wait before each look at the pages that the guest has touched. The first look finds what it
+/// needed to wake.
+const WAITS_MS: [u64; 4] = [0, 125, 375, 1500];
+/// Fetching more memory ahead would cost a guest that does not need it again.
+const MAX_BYTES: usize = 64 << 20;
+const PAGE_BYTES: usize = 4096;
 
-/// The stored form: the distance to each range from the end of the one before, then its length,
-/// in bytes. A later format takes another field.
+/// The stored form. Each list has two numbers for each range: the distance to it from the end of
+/// the one before, which wraps around to go back, and its length. Both are in bytes, and the ranges
+/// are in the order in which the guest needed them.
 #[derive(Clone, PartialEq, Message)]
 pub struct WorkingSet {
     #[prost(uint64, repeated, tag = "1")]
-    steps: Vec<u64>,
+    memory: Vec<u64>,
+    #[prost(uint64, repeated, tag = "2")]
+    disk: Vec<u64>,
 }
 
 impl WorkingSet {
-    /// Takes sorted ranges that do not overlap, and keeps as many as fit.
-    fn new(ranges: &[Range<u64>]) -> Self {
-        let (mut steps, mut end, mut room) = (Vec::new(), 0, MAX_BYTES);
-        for range in ranges {
-            let len = (range.end - range.start).min(room);
-            if len == 0 {
-                break;
-            }
-            steps.extend([range.start.saturating_sub(end), len]);
-            (end, room) = (range.end, room - len);
-        }
-        Self { steps }
+    fn new(memory: &[Range<u64>], disk: &[Range<u64>]) -> Self {
+        Self { memory: to_steps(memory), disk: to_steps(disk) }
     }
 
-    pub fn ranges(&self) -> Vec<Range<u64>> {
-        let mut end = 0_u64;
-        let range = |&[gap, len]: &[u64; 2]| {
-            let start = end.saturating_add(gap);
-            end = start.saturating_add(len);
-            start..end
-        };
-        self.steps.as_chunks().0.iter().map(range).collect()
+    pub fn memory_ranges(&self) -> Vec<Range<u64>> {
+        from_steps(&self.memory)
+    }
+
+    pub fn disk_ranges(&self) -> Vec<Range<u64>> {
+        from_steps(&self.disk)
     }
 }
 
-/// Brings `ranges` of a memory file into the host's page cache, while the VMM is still starting.
-///
-/// The pager fetches them from the store, but a guest would still wait for it at each first touch.
-pub fn warm(memory: PathBuf, ranges: Vec<Range<u64>>) {
-    tokio::task::spawn_blocking(move || -> anyhow::Result<()> {
-        let file = File::open(memory)?;
-        posix_fadvise(&file, 0, 0, POSIX_FADV_RANDOM)?;
-        let mut pieces = ranges.into_iter().flat_map(|range| {
-            let starts = range.clone().step_by(PIECE_BYTES);
-            starts.map(move |start| start..range.end.min(start + PIECE_BYTES as u64))
-        });
-        let mut under_way = VecDeque::new();
-        loop {
-            for piece in pieces.by_ref().take(PIECES_AT_ONCE - under_way.len()) {
-                let (start, len) = (piece.start.try_into()?, (piece.end - piece.start).try_into()?);
-                posix_fadvise(&file, start, len, POSIX_FADV_WILLNEED)?;
-                under_way.push_back(piece);
-            }
-            // Waiting for the oldest keeps the guest's own faults from queueing behind them all.
-            let Some(oldest) = under_way.pop_front() else { return Ok(()) };
-            file.read_exact_at(&mut [0], oldest.end - 1)?;
+fn to_steps(ranges: &[Range<u64>]) -> Vec<u64> {
+    let mut end = 0;
+    let steps = |range: &Range<u64>| {
+        let gap = range.start.wrapping_sub(std::mem::replace(&mut end, range.end));
+        [gap, range.end.saturating_sub(range.start)]
+    };
+    ranges.iter().flat_map(steps).collect()
+}
+
+fn from_steps(steps: &[u64]) -> Vec<Range<u64>> {
+    let mut end = 0_u64;
+    let range = |&[gap, len]: &[u64; 2]| {
+        let start = end.wrapping_add(gap);
+        end = start.saturating_add(len);
+        start..end
+    };
+    steps.as_chunks().0.iter().map(range).collect()
+}
+
+/// Has the pager put what the host's page cache lacks of `memory` there, and fetch `disk` from the
+/// store. Otherwise the guest would wait for the pager at each first touch.
+pub fn prefetch(vm: &Liveness, file: &Path, memory: Vec<Range<u64>>, disk: Vec<Range<u64>>) {
+    let (pager, name) = (vm.pager.client.clone(), vm.name.clone());
+    let file = vm.pager.process.path_from_host(file);
+    let prefetch = async move {
+        let absent = move || page_cache::absent(&File::open(file)?, &memory);
+        let memory = spawn_blocking(absent).await??;
+        if !memory.is_empty() || !disk.is_empty() {
+            pager.prefetch(&name, &memory, &disk).await?;
+        }
+        anyhow::Ok(())
+    };
+    tokio::spawn(async move {
+        if let Err(error) = prefetch.await {
+            tracing::debug!(
+                "prefetching a working set, whose pages will come on demand: {error:#}"
+            );
         }
     });
 }
 
-/// Records the pages that a VM touches just after its restore.
+/// Records what a VM reads just after its restore.
 pub struct Recording {
-    cut_short: oneshot::Sender<()>,
+    cut_short: CancellationToken,
     result: AbortOnDropHandle<Option<WorkingSet>>,
 }
 
 impl Recording {
-    pub fn start(vmm: Process) -> Self {
-        let (cut_short, wanted) = oneshot::channel();
+    /// If `memory` is given, it is kept in place of the pages that the guest touches.
+    pub fn start(vm: &Liveness, memory: Option<Vec<Range<u64>>>) -> Self {
+        let (vmm, pager, name) = (vm.vmm.clone(), vm.pager.client.clone(), vm.name.clone());
+        let cut_short = CancellationToken::new();
+        let is_wanted = cut_short.clone();
         let result = tokio::spawn(async move {
-            _ = tokio::time::timeout(WINDOW, wanted).await;
-            let touched = tokio::task::spawn_blocking(move || MemoryMap::of(&vmm)?.touched());
-            Some(WorkingSet::new(&touched.await.ok()?.ok()?))
+            let mut touched = FirstTouches::default();
+            for wait in WAITS_MS.map(Duration::from_millis) {
+                let is_last = tokio::time::timeout(wait, is_wanted.cancelled()).await.is_ok();
+                if memory.is_none() {
+                    touched.add(touched_by(vmm.clone()).await?);
+                }
+                if is_last {
+                    break;
+                }
+            }
+            let disk = pager.first_reads(&name).await.unwrap_or_default();
+            Some(WorkingSet::new(&memory.unwrap_or(touched.ranges), &disk))
         });
         Self { cut_short, result: AbortOnDropHandle::new(result) }
     }
 
-    pub async fn finish(self) -> Option<WorkingSet> {
-        _ = self.cut_short.send(());
-        self.result.await.ok()?
+    /// Ends the recording now, and not only when the future is first polled.
+    pub fn finish(self) -> impl Future<Output = Option<WorkingSet>> {
+        self.cut_short.cancel();
+        async move { self.result.await.ok()? }
+    }
+}
+
+async fn touched_by(vmm: Process) -> Option<Vec<Range<u64>>> {
+    spawn_blocking(move || MemoryMap::of(&vmm)?.touched()).await.ok()?.ok()
+}
+
+/// Pages in the order in which they were first seen, as many as fit.
+#[derive(Default)]
+struct FirstTouches {
+    seen: HashSet<u64>,
+    ranges: Vec<Range<u64>>,
+}
+
+impl FirstTouches {
+    fn add(&mut self, touched: Vec<Range<u64>>) {
+        for page in touched.into_iter().flat_map(|range| range.step_by(PAGE_BYTES)) {
+            if self.seen.len() == MAX_BYTES / PAGE_BYTES {
+                return;
+            }
+            if self.seen.insert(page) {
+                let end = page + PAGE_BYTES as u64;
+                match self.ranges.last_mut() {
+                    Some(last) if last.end == page => last.end = end,
+                    _ => self.ranges.push(page..end),
+                }
+            }
+        }
     }
 }
 
@@ -112,13 +157,23 @@ mod tests {
     fn the_stored_form_never_changes() {
         let ranges = [4096..8192, 1 << 32..(1 << 32) + 4096];
         let stored = b"\x0a\x0b\x80\x20\x80\x20\x80\xc0\xff\xff\x0f\x80\x20";
-        assert_eq!(WorkingSet::new(&ranges).encode_to_vec(), stored);
-        assert_eq!(WorkingSet::decode(&stored[..]).unwrap().ranges(), ranges);
+        assert_eq!(WorkingSet::new(&ranges, &[]).encode_to_vec(), stored);
+        let read = WorkingSet::decode(&stored[..]).unwrap();
+        assert_eq!((read.memory_ranges(), read.disk_ranges()), (ranges.to_vec(), Vec::new()));
     }
 
     #[test]
-    fn a_large_set_is_cut_to_the_limit() {
-        let ranges = WorkingSet::new(&[0..4096, 8192..1 << 30, 1 << 31..1 << 32]).ranges();
-        assert_eq!(ranges, [0..4096, 8192..MAX_BYTES + 4096]);
+    fn ranges_keep_their_order() {
+        let (memory, disk) = ([1 << 32..1 << 33, 0..4096, 8192..12288], [512..1024, 0..512]);
+        let read = WorkingSet::decode(&*WorkingSet::new(&memory, &disk).encode_to_vec()).unwrap();
+        assert_eq!((read.memory_ranges(), read.disk_ranges()), (memory.to_vec(), disk.to_vec()));
+    }
+
+    #[test]
+    fn the_pages_touched_first_come_first_and_survive_the_limit() {
+        let (mut touched, high) = (FirstTouches::default(), 1 << 32..(1 << 32) + 4096);
+        touched.add(vec![8192..12288, high.clone()]);
+        touched.add(vec![0..1 << 30, high.clone()]);
+        assert_eq!(touched.ranges, [8192..12288, high, 0..8192, 12288..MAX_BYTES as u64 - 4096]);
     }
 }
