@@ -56,7 +56,7 @@ impl Ledger {
 
     /// Whether entries have the effects that format 4 added, such as keeping the sandboxes of a
     /// lost worker. An older log must replay to the same state as it did in its own release.
-    pub(super) fn has_format_4(&self) -> bool {
+    pub fn has_format_4(&self) -> bool {
         self.header.cluster.as_ref().is_some_and(|cluster| cluster.version >= 4)
     }
 
@@ -76,10 +76,10 @@ impl Ledger {
         keys.map(|(_, id)| SandboxId::from_stored(id)).collect()
     }
 
-    pub fn route(&self, sandbox: &Sandbox) -> Route {
-        let host = sandbox.worker().and_then(|name| self.hosts.get(name));
+    /// What a client sees of a sandbox.
+    pub(super) fn view(&self, sandbox: &Sandbox) -> cluster::Sandbox {
         let settings = sandbox.settings.clone();
-        let view = cluster::Sandbox {
+        cluster::Sandbox {
             id: sandbox.id.clone(),
             tenant: sandbox.tenant.clone(),
             name: settings.name,
@@ -106,9 +106,13 @@ impl Ledger {
             last_recovery: sandbox.last_recovery.clone(),
             token_generation: sandbox.token_generation(),
             token_keys: settings.token_keys,
-        };
+        }
+    }
+
+    pub fn route(&self, sandbox: &Sandbox) -> Route {
+        let host = sandbox.worker().and_then(|name| self.hosts.get(name));
         Route {
-            sandbox: Some(view),
+            sandbox: Some(self.view(sandbox)),
             version: sandbox.version,
             epoch: sandbox.epoch,
             endpoint: host.map(|host| host.worker.info.endpoint.clone()).unwrap_or_default(),
@@ -147,6 +151,11 @@ impl Sandbox {
             settled: placement.settled,
             operation: self.operation().map(Operation::to_wire),
             head: Some(if starting { &placement.origin } else { &self.head }.clone()),
+            template_memory: placement
+                .template_memory
+                .clone()
+                .filter(|_| starting)
+                .unwrap_or_default(),
             keys: Vec::new(),
             idle_suspend_s: self.settings.lifetime.idle_suspend_s,
             access: Some(Access {

@@ -52,8 +52,14 @@ impl HostBackend for Fake {
         shortage
     }
 
+    fn has_room_for_standby(&self) -> bool {
+        false
+    }
+
     fn memory_used(&self, placement: &PlacementId) -> u64 {
-        u64::from(placement.as_str().contains("large"))
+        let size =
+            [("huge", 100), ("large", 2)].into_iter().find(|it| placement.as_str().contains(it.0));
+        size.map_or(1, |it| it.1)
     }
 
     async fn is_idle(&self, placement: &PlacementId, _: Duration) -> bool {
@@ -78,6 +84,10 @@ impl VmSlot for Fake {
     async fn start(&self, assignment: &Assignment) -> Result<Box<dyn RunningVm>> {
         self.steps.send(format!("starting {}", PlacementId::of(assignment)))?;
         pending().await
+    }
+
+    async fn claim(&self, _: Box<dyn StandbyVm>) -> Result<Box<dyn RunningVm>> {
+        bail!("it has no VM")
     }
 
     async fn adopt(&self, _: &Assignment) -> Result<Box<dyn RunningVm>> {
@@ -140,6 +150,7 @@ fn reconciler_with(
             backend,
             fence,
             seed: 0,
+            standby_for: Duration::ZERO,
         }),
         taken,
     )
@@ -251,6 +262,17 @@ async fn the_longest_idle_is_evicted_first_and_a_busy_one_only_in_a_critical_sho
     assert_eq!(critical[0], idle);
     assert_eq!(critical[1], ["large and in use"]);
     assert_eq!(critical.concat().len(), 6);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_critical_shortage_takes_a_huge_busy_sandbox_before_small_idle_ones() {
+    let sandboxes = [("idle", State::Running, 30), ("huge", State::Running, 0)];
+    let victims = async |evictions, critical| {
+        scans(1, Shortage { evictions, critical }, &sandboxes).await.concat()
+    };
+    assert_eq!(victims(2, false).await, ["idle"]);
+    assert_eq!(victims(1, true).await, ["huge"]);
+    assert_eq!(victims(2, true).await, ["huge", "idle"]);
 }
 
 #[tokio::test(start_paused = true)]

@@ -5,9 +5,11 @@ mod agent;
 mod console;
 mod dir;
 mod egress_attachment;
+mod free_blocks;
 pub mod inspect;
 mod liveness;
 pub mod snapshot;
+mod standby;
 mod start;
 mod working_set;
 
@@ -29,6 +31,7 @@ pub use self::{
 };
 use self::{
     console::Console,
+    free_blocks::FreeBlocks,
     snapshot::{Diff, Keys, MachineDiff, Snapshot},
     working_set::{Recording, WorkingSet},
 };
@@ -70,6 +73,8 @@ pub struct Vm {
     disk_base: Option<ImageRef>,
     /// The last layer of the latest diff, until a committed snapshot holds it.
     sealed: Option<Sealed>,
+    /// The latest listing, until the layers that it refers to are merged or committed.
+    free_blocks: Option<FreeBlocks>,
     /// The names that the guest had looked up before its restore, until it is attached for egress.
     lookups: Vec<String>,
     recording: Option<Recording>,
@@ -124,6 +129,7 @@ impl Vm {
             agent: Agent::new(slot.clone()),
             slot,
             sealed: None,
+            free_blocks: None,
             lookups: Vec::new(),
             run_state: RunState::Unknown,
             recording: None,
@@ -198,13 +204,26 @@ impl Vm {
 
     /// Stops the vCPUs. The guest flushes its disk first, as it cannot once it is paused.
     pub async fn pause(&mut self) -> Result<()> {
+        // Each listing adds a layer, so pauses that no snapshot follows make only one.
+        let may_list = self.free_blocks.is_none();
+        self.sync_and_pause(|has_freed_blocks| has_freed_blocks && may_list).await
+    }
+
+    /// `should_list` is told whether the guest has freed blocks since they were last listed.
+    async fn sync_and_pause(&mut self, should_list: impl FnOnce(bool) -> bool) -> Result<()> {
         let disk_synced = match self.run_state {
             RunState::Paused { .. } => return Ok(()),
             RunState::Unknown => false,
             RunState::Running => {
                 let grace = SYNC_TIMEOUT + Duration::from_secs(2);
                 let sync = self.liveness.with_timeout(grace, self.agent.sync(SYNC_TIMEOUT));
-                Phase::Sync.of(sync).await.unwrap_or(false)
+                let reply = Phase::Sync.of(sync).await.unwrap_or_default();
+                if reply.synced && should_list(reply.has_freed_blocks) {
+                    let disk_bytes = self.id.size.disk_bytes();
+                    let list = FreeBlocks::list(&self.liveness, &self.agent, disk_bytes);
+                    self.free_blocks = Phase::Sync.of(list).await;
+                }
+                reply.synced
             }
         };
         self.run_state = RunState::Unknown;
@@ -242,19 +261,22 @@ impl Vm {
         let recording = self.recording.take().map(Recording::finish);
         // Each failed snapshot leaves a layer, so merge them. This snapshot works even if the merge
         // fails.
-        if self.sealed.is_some()
-            && let Err(error) = self.liveness.pager.client.merge(&self.liveness.name).await
-        {
-            tracing::warn!("{error}");
+        let (mut may_list, mut lost_listing) = (true, false);
+        if self.sealed.is_some() {
+            lost_listing = self.free_blocks.take().is_some();
+            let merged = self.liveness.pager.client.merge(&self.liveness.name).await;
+            // A merge whose call failed may yet run, and move later writes below a listing's seal.
+            may_list = merged.inspect_err(|error| tracing::warn!("{error}")).is_ok();
         }
-        self.pause().await?;
+        self.sync_and_pause(|has_freed| may_list && (has_freed || lost_listing)).await?;
         if let Some(recording) = recording {
             self.working_set = recording.await;
         }
 
         let dir = &self.id.dir;
         let pages = dir.begin_save()?;
-        Phase::Save.of(self.liveness.with_timeout(SAVE_TIMEOUT, self.monitor.save(pages))).await?;
+        let save = self.liveness.with_timeout(SAVE_TIMEOUT, self.monitor.save(pages));
+        let freed = Phase::Save.of(save).await?;
         dir.end_save()?;
         let seal = Phase::Seal.of(self.liveness.pager.client.seal(&self.liveness.name));
         let (sealed, lookups) = tokio::join!(seal, self.host.gateway.lookups(dir.name()));
@@ -269,11 +291,12 @@ impl Vm {
         Ok(Diff {
             layers: dir.layers(),
             sealed: self.sealed,
+            free_blocks: self.free_blocks.clone(),
             disk_synced: self.run_state == RunState::Paused { disk_synced: true },
             machine: Some(MachineDiff {
                 class: dir.class().unwrap_or_else(|| self.host.vmm.current.class()),
                 changes: files.changes,
-                freed: Vec::new(),
+                freed,
                 devices,
                 lookups,
                 working_set: self.working_set.as_ref().map(Message::encode_to_vec),
@@ -283,12 +306,14 @@ impl Vm {
 
     /// Flushes and stores the disk without the memory, and resumes the guest on the stored disk.
     pub async fn save_disk(&mut self, parent: &Snapshot, upload: Upload) -> Result<ImageRef> {
-        let synced =
+        let reply =
             self.liveness.with_timeout(SAVE_TIMEOUT * 2, self.agent.sync(SAVE_TIMEOUT)).await?;
-        ensure!(synced, "the guest did not flush its disk");
-        self.pause().await?;
+        ensure!(reply.synced, "the guest did not flush its disk");
+        // What a step has deleted may be a secret, however small it is.
+        self.sync_and_pause(|_| true).await?;
         self.sealed = Some(self.liveness.pager.client.seal(&self.liveness.name).await?);
-        let diff = Diff { sealed: self.sealed, ..Diff::of_disk(self.id.dir.layers()) };
+        let (sealed, free_blocks) = (self.sealed, self.free_blocks.clone());
+        let diff = Diff { sealed, free_blocks, ..Diff::of_disk(self.id.dir.layers()) };
         let images = diff.upload(parent, upload).await?.images.unwrap_or_default();
         let disk = ImageRef::from_bytes(&images.disk)?;
         self.commit_capture(&disk).await?;
@@ -304,6 +329,7 @@ impl Vm {
     /// holds it.
     pub async fn commit_capture(&mut self, disk: &ImageRef) -> Result<()> {
         let (pager, dir) = (&self.liveness.pager.client, &self.id.dir);
+        self.free_blocks = None;
         pager.rebase(&self.liveness.name, disk.clone(), self.sealed.take()).await?;
         (self.disk_base, self.working_set) = (Some(disk.clone()), None);
 

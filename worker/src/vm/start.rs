@@ -222,8 +222,8 @@ impl Start<'_> {
             let (images, (cgroup, console)) = (images?, made?);
             let memory =
                 images.memory.map_or_else(|| dir.blank_memory(size.memory_bytes(), uid), Ok)?;
-            let (disk, files) = (images.disk, dir.files());
-            let launch = Launch { size: *size, disk, memory, overlay, files, boot };
+            let (disk, disk_limits, files) = (images.disk, host.disk_limits, dir.files());
+            let launch = Launch { size: *size, disk, disk_limits, memory, overlay, files, boot };
             let output = Console::writer(&launch.files.console)?;
             let (slot, mount_point) = (slot.clone(), dir.jail());
             let jail = Jail { slot, namespaces, mount_point, cgroup, output };
@@ -265,7 +265,8 @@ impl Start<'_> {
             // CAs must be there first.
             let is_unfinished = egress.is_none() && launch.boot.is_some();
             let root = if is_unfinished { String::new() } else { host.gateway.root().await? };
-            Phase::Wake.of(agent.activate(&id.hostname, Some(&root))).await
+            let wake = Phase::Wake.of(agent.activate(&id.hostname, Some(&root)));
+            try_join(wake, monitor.finish_start(&launch)).await
         };
         liveness.with_timeout(START_TIMEOUT, first_steps).await?;
         (vm.run_state, vm.lookups) = (RunState::Running, lookups);

@@ -1,11 +1,15 @@
 //! The two VMMs behind one trait. A driver is given paths to images, and knows nothing of storage.
 
+mod balloon;
+mod disk_limits;
 mod firecracker;
+mod overlay;
 mod page_diff;
 mod pagemap;
 mod qemu;
 
 use std::{
+    ops::Range,
     path::{Path, PathBuf},
     str::FromStr,
     sync::Arc,
@@ -15,16 +19,12 @@ use anyhow::{Context, Result};
 use async_trait::async_trait;
 use coppice_proto::cluster::{Class, Size};
 
-pub use self::pagemap::MemoryMap;
+pub use self::{disk_limits::DiskLimits, overlay::Overlay, pagemap::MemoryMap};
 use crate::sys::{
     info,
     jail::{Bind, Jail},
     process::Process,
 };
-
-/// What a guest may ask of its disk each second.
-const DISK_BYTES_PER_S: u64 = 400 << 20;
-const DISK_OPS_PER_S: u64 = 20_000;
 
 /// `panic=-1` makes a panic end the VMM at once.
 const KERNEL_ARGS: &str = "console=ttyS0 quiet panic=-1 pci=off";
@@ -74,10 +74,14 @@ impl Vmm {
         }
     }
 
-    fn driver(self, dir: Option<&Path>) -> Result<Arc<dyn Driver>> {
+    /// A driver for each class that one release restores. The first is the one to boot guests with.
+    fn drivers(self, dir: Option<&Path>) -> Result<Vec<Arc<dyn Driver>>> {
         Ok(match self {
-            Self::Firecracker => Arc::new(firecracker::Firecracker::find(dir)?),
-            Self::Qemu => Arc::new(qemu::Qemu::find(dir)?),
+            Self::Firecracker => vec![Arc::new(firecracker::Firecracker::find(dir)?)],
+            Self::Qemu => {
+                let qemu = qemu::Qemu::find(dir)?;
+                vec![Arc::new(qemu.with_balloon()), Arc::new(qemu)]
+            }
         })
     }
 }
@@ -92,8 +96,11 @@ pub struct Releases {
 impl Releases {
     /// Those in `dirs`, the first of which is current, or else the one on the `PATH`.
     pub fn find(vmm: Vmm, dirs: &[PathBuf]) -> Result<Self> {
-        let older = dirs.iter().skip(1).map(|dir| vmm.driver(Some(dir))).collect::<Result<_>>()?;
-        Ok(Self { current: vmm.driver(dirs.first().map(PathBuf::as_path))?, older })
+        let mut drivers = vmm.drivers(dirs.first().map(PathBuf::as_path))?;
+        for dir in dirs.iter().skip(1) {
+            drivers.extend(vmm.drivers(Some(dir))?);
+        }
+        Ok(Self { current: drivers.remove(0), older: drivers })
     }
 
     /// The classes that this host restores besides the current one.
@@ -152,6 +159,11 @@ pub trait Monitor: Send + Sync {
     /// Boots or restores the guest of a VMM that was just spawned.
     async fn start(&mut self, launch: &Launch) -> Result<()>;
 
+    /// Does the part of a start that the guest's first steps need not wait for.
+    async fn finish_start(&mut self, _: &Launch) -> Result<()> {
+        Ok(())
+    }
+
     /// Like `resume`, this succeeds if the guest is in that state already.
     async fn pause(&mut self) -> Result<()>;
 
@@ -159,7 +171,10 @@ pub trait Monitor: Send + Sync {
 
     /// Writes a paused guest's device state to [`Files::devices`], and lays pages of its memory
     /// over what [`Files::changes`] holds.
-    async fn save(&mut self, pages: Pages) -> Result<()>;
+    ///
+    /// Returns the byte ranges that the guest has [freed](balloon) and not used again, whatever
+    /// that file and earlier saves hold there. Each save names them afresh.
+    async fn save(&mut self, pages: Pages) -> Result<Vec<Range<u64>>>;
 }
 
 /// The pages that a save must include.
@@ -186,8 +201,11 @@ pub struct Files {
 pub struct Launch {
     pub size: Size,
     pub disk: PathBuf,
+    pub disk_limits: DiskLimits,
     /// Mapped privately, and never written. For a boot it holds zeros.
     pub memory: PathBuf,
+    /// What a restored guest has in place of some pages of `memory`.
+    pub overlay: Option<Overlay>,
     pub files: Files,
     /// Without these, the guest is restored from `memory` and [`Files::devices`].
     pub boot: Option<BootFiles>,

@@ -38,7 +38,7 @@ async fn on_a_small_host(
     let cgroup = MemoryCgroup::new(HOST_MIB)?;
     let dev = Dev::start(DevOptions::default().seeded().wrapper(cgroup.confine())).await?;
     dev.delete_all(&SandboxFilter::default()).await?;
-    let vital = [dev.process()?, dev.pager()?, dev.gateway()?];
+    let vital = [dev.process()?, dev.pager()?, dev.pager_server()?, dev.gateway()?];
     test(&dev, &cgroup).await.with_context(|| dev.log_tail())?;
     ensure!(vital.iter().all(|it| it.is_alive()), "one of {vital:?} was killed");
     dev.close().await
@@ -50,7 +50,7 @@ async fn a_vm_over_its_own_limit_fails_with_a_reason_that_says_memory(t: &TestEn
     guest.sh("sync").await?;
     let vm = guest.vm()?;
     assert_eq!(oom_score_adj(vm.vmm()?)?, 1000);
-    for vital in [t.process()?, t.pager()?, t.gateway()?] {
+    for vital in [t.process()?, t.pager()?, t.pager_server()?, t.gateway()?] {
         assert!(oom_score_adj(vital)? < 1000);
     }
 
@@ -70,7 +70,7 @@ async fn idle_sandboxes_make_room_on_a_small_host_and_lose_nothing(_: &TestEnv) 
     const HELD: usize = 64 * MIB;
     on_a_small_host(async |dev, _| {
         let api = dev.api();
-        assert_eq!(api.worker("dev").await?.capacity.memory_mib, 2 * HOST_MIB);
+        assert_eq!(api.worker("dev").await?.capacity.memory_mib, 4 * HOST_MIB);
 
         // Together they take well over what the host has.
         let mut sandboxes = Vec::new();
