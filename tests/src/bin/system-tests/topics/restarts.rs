@@ -66,6 +66,7 @@ async fn sigterm_suspends_and_a_wiped_worker_resumes_from_the_bucket(t: &TestEnv
     let (running, paused) = (t.sandbox().await?, t.sandbox().await?);
     let (adder, marks) = (Adder::start(&running, 8).await?, Marks::new(&running).await?);
     running.write("/root/untouched", &random_bytes(16 * MIB)).await?;
+    running.sh(super::restores::OUTGROW_OVERLAY).await?;
     let paused_marks = Marks::new(&paused).await?;
     t.api().pause(&paused).await?;
 

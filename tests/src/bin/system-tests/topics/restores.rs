@@ -17,10 +17,10 @@ cases! {
     a_resumed_vm_keeps_its_deleted_templates_memory.alone().full(),
 }
 
-/// More than a resume writes over its template's memory. Each page differs from the next.
-const FILL: &str =
+/// Writes more to `/ram` than an overlay holds, so that the next resume maps its own file.
+pub const OUTGROW_OVERLAY: &str =
     "python3 -c \"open('/ram/large', 'wb').writelines(b'%4096d' % n for n in range(18000))\"";
-const CHECK_FILL: &str = "python3 -c \"f = open('/ram/large', 'rb')
+const CHECK_LARGE: &str = "python3 -c \"f = open('/ram/large', 'rb')
 assert all(f.read(4096) == b'%4096d' % n for n in range(18000))\"";
 
 /// The inode of the memory file that the guest's VMM maps.
@@ -48,10 +48,10 @@ async fn memory_is_whole_through_resumes_on_the_templates_file_and_on_its_own(
         adder.add(&guest, 1).await?;
         assert_eq!(suspend_and_resume(&guest).await?, template);
     }
-    guest.sh(FILL).await?;
+    guest.sh(OUTGROW_OVERLAY).await?;
     marks.add(&guest).await?;
     assert_ne!(suspend_and_resume(&guest).await?, template);
-    guest.sh(CHECK_FILL).await?;
+    guest.sh(CHECK_LARGE).await?;
     marks.check(&guest).await?;
     assert_eq!(adder.total(&guest).await?, 2);
     Ok(())

@@ -121,10 +121,11 @@ async fn a_cold_read_waits_out_a_store_that_is_down_for_a_minute(t: &TestEnv) ->
 async fn cold_read_through(t: &TestEnv, outage: ProxyMode, longer: Duration) -> Result<()> {
     let (guest, content) = (t.sandbox().await?, random_bytes(3 * MIB));
     guest.write("/root/cold", &content).await?;
-    guest.sh(DROP_CACHES).await?;
+    guest.suspend().await?;
     t.stop_and_wipe_worker().await?;
     t.ensure_running().await?;
-    guest.resume().await?;
+    // The guest's memory may hold the file's pages, and a restore could fetch them ahead.
+    guest.resume_disk_only().await?;
     let reader = guest.start("read -r; cat /root/cold").await?;
 
     t.proxy().set(outage);
@@ -186,10 +187,10 @@ async fn a_cold_read_needs_only_a_containers_credentials(t: &TestEnv) -> Result<
         let dev = Dev::start(options.env("AWS_CONTAINER_CREDENTIALS_FULL_URI", url)).await?;
         let (guest, content) = (dev.create(&t.small()).await?, random_bytes(MIB));
         guest.write("/root/cold", &content).await?;
-        guest.sh(DROP_CACHES).await?;
+        guest.suspend().await?;
         dev.stop_and_wipe_worker().await?;
         dev.ensure_running().await?;
-        guest.resume().await?;
+        guest.resume_disk_only().await?;
         assert_same("the cold file", &guest.read("/root/cold").await?, &content);
         assert!(!fs::read_to_string(dev.log())?.contains("the pager keeps the bucket credentials"));
         dev.close().await

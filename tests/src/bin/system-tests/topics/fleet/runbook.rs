@@ -103,7 +103,8 @@ async fn a_scheduler_stops_on_a_full_disk_and_comes_back_once_there_is_room(t: &
 async fn a_restarted_worker_gives_its_pager_the_new_bucket_credentials(t: &T) -> Result<()> {
     let (guest, content) = (t.create(&small()).await?, random_bytes(4 * MIB));
     guest.write("/root/cold", &content).await?;
-    guest.sh(DROP_CACHES).await?;
+    // The guest's memory may hold the file's pages, and a move would fetch them ahead.
+    guest.resume_disk_only().await?;
     let (first, second) = hosts(t, &guest).await?;
     t.api().drain(&first.name, &ChangeWorker::default()).await?;
     let vmm = guest.vm()?.vmm()?;

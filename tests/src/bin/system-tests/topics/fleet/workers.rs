@@ -16,9 +16,7 @@ use tokio::{
 
 use super::{T, hosts, retry_request};
 use crate::{
-    fixtures::{
-        Adder, DROP_CACHES, MIB, Marks, assert_mentions, assert_refused, random_bytes, read_until,
-    },
+    fixtures::{Adder, MIB, Marks, assert_mentions, assert_refused, random_bytes, read_until},
     fleet_env::small,
 };
 
@@ -95,7 +93,7 @@ async fn a_download_and_cold_reads_go_on_while_the_worker_is_dead(t: &T) -> Resu
     let content = random_bytes(4 * MIB);
     guest.write("/root/cold", &content).await?;
     // In memory it could be among the pages that a restore fetches ahead.
-    guest.sh(DROP_CACHES).await?;
+    guest.resume_disk_only().await?;
     let (first, second) = hosts(t, &guest).await?;
     t.api().drain(&first.name, &ChangeWorker::default()).await?;
 
