@@ -22,7 +22,6 @@ use crate::{
     feed::{Event, EventCursor, Topic},
     ledger::{Ledger, has_all},
     raft::now_ms,
-    stored::Sandbox,
 };
 
 /// How often a stream with no matching events gets a new cursor, so that its old one does not
@@ -152,17 +151,15 @@ impl Watches {
             yield bookmark(cursor);
             let mut last_sent = Instant::now();
             loop {
-                let (events, reached) = self.cx.replica.read_local(|ledger| {
-                    let (events, reached) = self.cx.replica.feed.events_after(cursor, ledger, &tenant)?;
-                    let shown = events.into_iter().map(|event| to_lifecycle_event(ledger, event));
-                    Result::<_>::Ok((shown.collect::<Result<Vec<_>>>()?, reached))
-                })?;
+                let (events, reached) =
+                    self.cx.replica.read_local(|ledger| self.cx.replica.feed.events_after(cursor, ledger, &tenant))?;
                 let Some(reached) = reached else {
                     changes.next().await;
                     continue;
                 };
                 cursor = reached;
                 for event in events {
+                    let event = to_lifecycle_event(event)?;
                     if event.sandbox.as_ref().is_some_and(|it| has_all(&it.labels, &request.labels)) {
                         yield event;
                         last_sent = Instant::now();
@@ -177,13 +174,8 @@ impl Watches {
     }
 }
 
-fn to_lifecycle_event(
-    ledger: &Ledger,
-    Event { cursor, at_ms, transition }: Event,
-) -> Result<LifecycleEvent> {
-    let row =
-        Sandbox::decode(transition.row).map_err(|why| Code::Internal.because(why.to_string()))?;
-    let sandbox = ledger.route(&row).sandbox;
-    let sandbox = sandbox.map(|it| cluster::Sandbox { env: BTreeMap::new(), network: None, ..it });
+fn to_lifecycle_event(Event { cursor, at_ms, transition }: Event) -> Result<LifecycleEvent> {
+    let sandbox = cluster::Sandbox::decode(transition.view);
+    let sandbox = Some(sandbox.map_err(|why| Code::Internal.because(why.to_string()))?);
     Ok(LifecycleEvent { id: cursor.to_string(), at_unix_ms: at_ms, sandbox })
 }
