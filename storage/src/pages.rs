@@ -1,6 +1,8 @@
 //! The pages that go into an upload: finding them in files, and packing them into frames.
 
-use std::{fs::File, io, ops::Range, os::unix::fs::FileExt, sync::Arc};
+use std::num::NonZero;
+use std::sync::{Arc, LazyLock, OnceLock};
+use std::{fs::File, io, ops::Range, os::unix::fs::FileExt};
 
 use nix::errno::Errno;
 use nix::unistd::{Whence, lseek};
@@ -12,12 +14,29 @@ use crate::{Error, PAGE_LEN, PAGE_SIZE, Result, to_usize};
 /// How many pages one thread reads and compresses at a time.
 pub(crate) const BATCH_PAGES: u64 = 256;
 
-/// Pages that differ from a parent image. Each is at the same offset in the file as in the image.
+/// How many batches of pages one write works on at once: enough to keep the cores busy.
+pub(crate) static BATCHES_AT_ONCE: LazyLock<usize> =
+    LazyLock::new(|| std::thread::available_parallelism().map_or(1, NonZero::get).min(32) + 1);
+
+/// Pages that differ from a parent image. Each is at the same offset in the file as in the image,
+/// and must not change while it is uploaded.
 #[derive(Clone, Debug)]
 pub struct Change {
     pub file: Arc<File>,
     /// In bytes, in any order. Each starts on a page boundary, and ends on one or with the image.
     pub ranges: Vec<Range<u64>>,
+}
+
+/// The file of every [`Change::zeros`]. It is recognised by its address, and never read.
+static ZERO_DEVICE: OnceLock<Arc<File>> = OnceLock::new();
+
+impl Change {
+    /// Sets these byte ranges to zeros. The cost follows the data that the parent has there, and
+    /// not the ranges' length.
+    pub fn zeros(ranges: Vec<Range<u64>>) -> Self {
+        let open = || Arc::new(File::open("/dev/zero").expect("every Linux host has /dev/zero"));
+        Self { file: ZERO_DEVICE.get_or_init(open).clone(), ranges }
+    }
 }
 
 /// The byte ranges of a sparse file that are not holes, in whole pages but for the file's last.
@@ -39,9 +58,16 @@ pub fn data_ranges(file: &File) -> io::Result<Vec<Range<u64>>> {
 }
 
 /// Changed pages, and the file that holds their newest content.
+#[derive(Clone)]
 pub(crate) struct FileRun {
     pages: Pages,
     file: Arc<File>,
+}
+
+impl FileRun {
+    pub fn is_zeros(&self) -> bool {
+        ZERO_DEVICE.get().is_some_and(|zeros| Arc::ptr_eq(zeros, &self.file))
+    }
 }
 
 impl Run for FileRun {

@@ -1,6 +1,11 @@
 //! Decodes a snapshot's images and keys for the store, and uploads new snapshots.
 
-use std::{fs::File, path::PathBuf, sync::Arc};
+use std::{
+    fs::File,
+    ops::Range,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use anyhow::{Context, Result};
 use bytes::Bytes;
@@ -9,7 +14,11 @@ use coppice_proto::{
     UploadId,
     cluster::{self, Assignment, Captured, Class, Images, Size},
 };
-use coppice_storage::{Change, DataKey, ImageRef, KeyId, Keyring, Store, Upload};
+use coppice_storage::{
+    Change, DataKey, ImageDiff, ImageRef, KeyId, Keyring, PageHints, Store, Upload,
+};
+
+use super::free_blocks::FreeBlocks;
 
 /// A sandbox's or a template's keys. The first encrypts what it uploads.
 #[derive(Clone, Debug)]
@@ -97,6 +106,7 @@ pub struct Diff {
     pub layers: PathBuf,
     /// The last layer to take. A dead VM's are all taken.
     pub sealed: Option<Sealed>,
+    pub free_blocks: Option<FreeBlocks>,
     pub disk_synced: bool,
     pub machine: Option<MachineDiff>,
 }
@@ -104,6 +114,9 @@ pub struct Diff {
 pub struct MachineDiff {
     pub class: Class,
     pub changes: PathBuf,
+    /// Byte ranges, in whole pages, that the guest has freed. They are stored as zeros, whatever
+    /// `changes` and the parent hold there.
+    pub freed: Vec<Range<u64>>,
     pub devices: Vec<u8>,
     pub lookups: Vec<String>,
     /// Without a new one, the parent's is kept.
@@ -113,51 +126,72 @@ pub struct MachineDiff {
 impl Diff {
     /// A diff of the disk alone, such as a dead VM leaves.
     pub fn of_disk(layers: PathBuf) -> Self {
-        Self { layers, sealed: None, disk_synced: false, machine: None }
+        Self { layers, sealed: None, free_blocks: None, disk_synced: false, machine: None }
     }
 
     /// Stores `parent` with these changes. When this returns, the result is durable.
     pub async fn upload(&self, parent: &Snapshot, upload: Upload) -> Result<Captured> {
-        let disk = async {
-            let (layers, sealed) = (self.layers.clone(), self.sealed);
-            let read = move || coppice_pager::changes(&layers, sealed);
-            let changes = tokio::task::spawn_blocking(read).await?.context("reading the disk")?;
-            anyhow::Ok(upload.write(&parent.disk, changes).await?)
-        };
-        let machine = async {
-            match &self.machine {
-                Some(diff) => diff.upload(parent.machine.as_ref(), &upload).await.map(Some),
-                None => Ok(None),
+        let snapshot = match &self.machine {
+            Some(machine) => self.upload_with_memory(machine, parent, &upload).await?,
+            None => {
+                let disk = upload.write(&parent.disk, self.disk_changes().await?).await?;
+                Snapshot { disk, machine: None }
             }
         };
-        let (disk, machine) = tokio::try_join!(disk, machine)?;
-        finish(upload, &Snapshot { disk, machine }, self.disk_synced).await
+        finish(upload, &snapshot, self.disk_synced).await
+    }
+
+    async fn upload_with_memory(
+        &self,
+        machine: &MachineDiff,
+        parent: &Snapshot,
+        upload: &Upload,
+    ) -> Result<Snapshot> {
+        let images = async {
+            let memory = machine.memory_diff(parent.machine.as_ref());
+            let (changes, memory) = tokio::try_join!(self.disk_changes(), memory)?;
+            let disk = ImageDiff { parent: parent.disk.clone(), changes };
+            let hints = PageHints::beside(&self.layers);
+            anyhow::Ok(upload.write_machine(disk, memory, &hints).await?)
+        };
+        let lookups = machine.lookups.join("\n");
+        let lookups = (!lookups.is_empty()).then_some(lookups.as_bytes());
+        let ((disk, memory), devices, working_set, lookups) = tokio::try_join!(
+            images,
+            async { Ok(upload.write_bytes(&machine.devices).await?) },
+            write_optional(upload, machine.working_set.as_deref()),
+            write_optional(upload, lookups),
+        )?;
+        let working_set = working_set.or_else(|| parent.machine.as_ref()?.working_set.clone());
+        let class = machine.class.clone();
+        let machine = MemorySnapshot { class, memory, devices, working_set, lookups };
+        Ok(Snapshot { disk, machine: Some(machine) })
+    }
+
+    async fn disk_changes(&self) -> Result<Vec<Change>> {
+        let (layers, sealed) = (self.layers.clone(), self.sealed);
+        let free_blocks = self.free_blocks.clone();
+        let read = move || match free_blocks {
+            Some(free_blocks) => free_blocks.among_changes(&layers, sealed),
+            None => coppice_pager::changes(&layers, sealed),
+        };
+        tokio::task::spawn_blocking(read).await?.context("reading the disk")
     }
 }
 
 impl MachineDiff {
-    async fn upload(
-        &self,
-        parent: Option<&MemorySnapshot>,
-        upload: &Upload,
-    ) -> Result<MemorySnapshot> {
-        let memory = parent.map(|parent| &parent.memory);
-        let working_set = match &self.working_set {
-            Some(bytes) => Some(upload.write_bytes(bytes).await?),
-            None => parent.and_then(|parent| parent.working_set.clone()),
-        };
-        let lookups = match self.lookups.join("\n") {
-            names if names.is_empty() => None,
-            names => Some(upload.write_bytes(names.as_bytes()).await?),
-        };
-        Ok(MemorySnapshot {
-            class: self.class.clone(),
-            devices: upload.write_bytes(&self.devices).await?,
-            memory: write_sparse(upload, memory, self.changes.clone()).await?,
-            working_set,
-            lookups,
+    async fn memory_diff(&self, parent: Option<&MemorySnapshot>) -> Result<ImageDiff> {
+        let (len, changed) = sparse_change(open(&self.changes)?).await?;
+        Ok(ImageDiff {
+            parent: parent.map_or(ImageRef::zeros(len), |parent| parent.memory.clone()),
+            changes: vec![changed, Change::zeros(self.freed.clone())],
         })
     }
+}
+
+async fn write_optional(upload: &Upload, bytes: Option<&[u8]>) -> Result<Option<ImageRef>> {
+    let Some(bytes) = bytes else { return Ok(None) };
+    Ok(Some(upload.write_bytes(bytes).await?))
 }
 
 /// Uploads a sparse file as a diff on `parent`, or on zeros. Its holes are left unchanged.
@@ -166,8 +200,7 @@ pub async fn write_sparse(
     parent: Option<&ImageRef>,
     path: PathBuf,
 ) -> Result<ImageRef> {
-    let file = File::open(&path).with_context(|| format!("opening {}", path.display()))?;
-    write_file(upload, parent, file).await
+    write_file(upload, parent, open(&path)?).await
 }
 
 pub async fn write_file(
@@ -175,11 +208,19 @@ pub async fn write_file(
     parent: Option<&ImageRef>,
     file: File,
 ) -> Result<ImageRef> {
-    let file = Arc::new(file);
-    let zeros = ImageRef::zeros(file.metadata()?.len());
+    let (len, change) = sparse_change(file).await?;
+    Ok(upload.write(parent.unwrap_or(&ImageRef::zeros(len)), vec![change]).await?)
+}
+
+fn open(path: &Path) -> Result<File> {
+    File::open(path).with_context(|| format!("opening {}", path.display()))
+}
+
+/// A sparse file's length, and the pages that are not holes.
+async fn sparse_change(file: File) -> Result<(u64, Change)> {
+    let (len, file) = (file.metadata()?.len(), Arc::new(file));
     let find = move || coppice_storage::data_ranges(&file).map(|ranges| Change { file, ranges });
-    let change = tokio::task::spawn_blocking(find).await??;
-    Ok(upload.write(parent.unwrap_or(&zeros), vec![change]).await?)
+    Ok((len, tokio::task::spawn_blocking(find).await??))
 }
 
 pub async fn finish(upload: Upload, snapshot: &Snapshot, disk_synced: bool) -> Result<Captured> {

@@ -1,10 +1,13 @@
 //! Pauses, resumes and saves a QEMU guest.
 
+use std::ops::Range;
+
 use anyhow::{Result, ensure};
 use async_trait::async_trait;
+use coppice_telemetry::Phase;
 use serde_json::json;
 
-use super::api::execute;
+use super::{DEVICES_URI, api::execute};
 use crate::{
     sys::process::Process,
     vmm::{Files, Launch, MemoryMap, Monitor, Pages, name, page_diff::PageDiff},
@@ -24,7 +27,12 @@ impl QemuMonitor {
 
 #[async_trait]
 impl Monitor for QemuMonitor {
-    async fn start(&mut self, _: &Launch) -> Result<()> {
+    async fn start(&mut self, launch: &Launch) -> Result<()> {
+        if let Some(overlay) = &launch.overlay {
+            let started = Phase::Start.of(execute(&self.process, "query-status", json!({})));
+            (self.diff, ()) = tokio::try_join!(overlay.write_once_mapped(&self.process), started)?;
+            execute(&self.process, "migrate-incoming", json!({"uri": DEVICES_URI})).await?;
+        }
         // The command line has configured everything. If the state is still loading, QEMU resumes
         // afterwards.
         self.resume().await
@@ -38,7 +46,7 @@ impl Monitor for QemuMonitor {
         execute(&self.process, "cont", json!({})).await
     }
 
-    async fn save(&mut self, pages: Pages) -> Result<()> {
+    async fn save(&mut self, pages: Pages) -> Result<Vec<Range<u64>>> {
         // In spite of its name, this is how to get the device state without the memory.
         let target = json!({"filename": name::DEVICES, "live": false});
         execute(&self.process, "xen-save-devices-state", target).await?;
