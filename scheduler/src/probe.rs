@@ -101,6 +101,11 @@ fn measure_fleet(FleetStatus { workers, pools, sandboxes, .. }: &FleetStatus, sc
     resource("coppice_fleet_disk_bytes", "disk", |it| it.disk_mib.saturating_mul(1 << 20));
 
     let sum = |count: fn(&Pool) -> u32| pools.iter().map(|it| u64::from(count(it))).sum();
-    let pooled = [("target", sum(|it| it.target)), ("ready", sum(|it| it.ready))];
+    let pooled = [
+        ("target", sum(|it| it.target)),
+        ("max_target", sum(|it| it.max_target.unwrap_or(it.target))),
+        ("wanted", sum(|it| it.wanted.unwrap_or(it.target))),
+        ("ready", sum(|it| it.ready)),
+    ];
     scrape.gauges("coppice_pooled_vms", "The VMs of all warm pools", "kind", pooled);
 }

@@ -41,6 +41,6 @@ pub use self::{
     host::{cache::fill_cache, capacity::Overcommit, preflight},
     sys::network::NetworkSlot,
     template::registries::RegistrySettings,
-    vmm::Vmm,
+    vmm::{DiskLimits, Vmm},
     worker::{Config, Stop, Worker},
 };

@@ -212,6 +212,34 @@ async fn a_create_goes_to_a_ready_vm_and_a_pool_yields_to_sandboxes() {
 }
 
 #[tokio::test]
+async fn a_pool_grows_with_demand_and_writes_nothing_to_the_log_for_it() {
+    let cluster = TestCluster::new().await;
+    let bounds = |target, max_target| PoolRequest {
+        template: BASE_TEMPLATE.into(),
+        target,
+        max_target: Some(max_target),
+        ..PoolRequest::default()
+    };
+    for (target, max_target) in [(0, 3), (4, 3), (1, 10_001)] {
+        let refusal = admin!(cluster, set_pool, bounds(target, max_target)).await.unwrap_err();
+        assert!(refusal.code == Code::InvalidRequest && refusal.message.contains("max_target"));
+    }
+    assert_eq!(admin!(cluster, set_pool, bounds(1, 3)).await.unwrap().wanted, Some(1));
+    pool_counts_become(&[&cluster.worker], &[1]).await;
+
+    let before = cluster.entries();
+    let burst = (0..4).map(|_| call!(cluster, create_sandbox, CreateRequest::default()));
+    assert!(join_all(burst).await.iter().all(Result::is_ok));
+    pool_counts_become(&[&cluster.worker], &[3]).await;
+    assert!(cluster.entries() - before <= 2 * 4, "a create takes two entries");
+    let pool = cluster.fleet().await.pools.remove(0);
+    assert_eq!((pool.target, pool.wanted, pool.max_target), (1, Some(3), Some(3)));
+
+    cluster.set_pool(2).await;
+    pool_counts_become(&[&cluster.worker], &[2]).await;
+}
+
+#[tokio::test]
 async fn large_updates_come_in_pages() {
     let cluster = TestCluster::new().await;
     let roomy = cluster.add_worker("roomy", |info| info.memory_mib = 1 << 20).await;

@@ -29,7 +29,7 @@ impl Operator {
 
     pub async fn set_pool(&self, target: u32) {
         let request =
-            PoolRequest { template: BASE_TEMPLATE.into(), size: None, tenant: None, target };
+            PoolRequest { template: BASE_TEMPLATE.into(), target, ..PoolRequest::default() };
         let outcome = rpc!(self.0, AdminClient::set_pool, request).await;
         note!("operator: pool of {target}: {:?}", outcome.map(drop));
     }

@@ -15,7 +15,7 @@ use self::{cache::Cache, memory::MemoryMonitor};
 use crate::{
     daemon::{egress::Gateway, fence::FenceSupervisor, pager::PagerSupervisor},
     sys::{cgroup::Hierarchy, network::SlotPool},
-    vmm::Releases,
+    vmm::{DiskLimits, Releases},
 };
 
 pub struct Host {
@@ -24,6 +24,7 @@ pub struct Host {
     pub vms: PathBuf,
     pub vmm: Releases,
     pub cgroups: Hierarchy,
+    pub disk_limits: DiskLimits,
     pub memory: MemoryMonitor,
     pub slots: SlotPool,
     pub pager: PagerSupervisor,

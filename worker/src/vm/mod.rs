@@ -160,7 +160,14 @@ impl Vm {
             }
             None => dir.blank_memory(size.memory_bytes(), uid)?,
         };
-        let launch = Launch { size: *size, disk: images.disk, memory, files: dir.files(), boot };
+        let launch = Launch {
+            size: *size,
+            disk: images.disk,
+            disk_limits: host.disk_limits,
+            memory,
+            files: dir.files(),
+            boot,
+        };
 
         let limits = Limits {
             // One more for the VMM's own threads.
@@ -190,7 +197,8 @@ impl Vm {
             // CAs must be there first.
             let is_unfinished = egress.is_none() && launch.boot.is_some();
             let root = if is_unfinished { String::new() } else { host.gateway.root().await? };
-            Phase::Wake.of(agent.activate(&id.hostname, Some(&root))).await
+            let wake = Phase::Wake.of(agent.activate(&id.hostname, Some(&root)));
+            tokio::try_join!(wake, monitor.finish_start(&launch))
         };
         liveness.with_timeout(START_TIMEOUT, first_steps).await?;
         (vm.run_state, vm.lookups) = (RunState::Running, lookups);

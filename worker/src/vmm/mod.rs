@@ -1,5 +1,6 @@
 //! The two VMMs behind one trait. A driver is given paths to images, and knows nothing of storage.
 
+mod disk_limits;
 mod firecracker;
 mod page_diff;
 mod pagemap;
@@ -15,16 +16,12 @@ use anyhow::{Context, Result};
 use async_trait::async_trait;
 use coppice_proto::cluster::{Class, Size};
 
-pub use self::pagemap::MemoryMap;
+pub use self::{disk_limits::DiskLimits, pagemap::MemoryMap};
 use crate::sys::{
     info,
     jail::{Bind, Jail},
     process::Process,
 };
-
-/// What a guest may ask of its disk each second.
-const DISK_BYTES_PER_S: u64 = 400 << 20;
-const DISK_OPS_PER_S: u64 = 20_000;
 
 /// `panic=-1` makes a panic end the VMM at once.
 const KERNEL_ARGS: &str = "console=ttyS0 quiet panic=-1 pci=off";
@@ -152,6 +149,11 @@ pub trait Monitor: Send + Sync {
     /// Boots or restores the guest of a VMM that was just spawned.
     async fn start(&mut self, launch: &Launch) -> Result<()>;
 
+    /// Does the part of a start that the guest's first steps need not wait for.
+    async fn finish_start(&mut self, _: &Launch) -> Result<()> {
+        Ok(())
+    }
+
     /// Like `resume`, this succeeds if the guest is in that state already.
     async fn pause(&mut self) -> Result<()>;
 
@@ -186,6 +188,7 @@ pub struct Files {
 pub struct Launch {
     pub size: Size,
     pub disk: PathBuf,
+    pub disk_limits: DiskLimits,
     /// Mapped privately, and never written. For a boot it holds zeros.
     pub memory: PathBuf,
     pub files: Files,

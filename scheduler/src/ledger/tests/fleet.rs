@@ -83,6 +83,7 @@ fn a_pools_machine_outlasts_any_number_of_others() {
             template: "base".into(),
             size: SIZE,
             target: 1,
+            max_target: None,
             tenant: None,
         }))
         .unwrap();

@@ -26,8 +26,8 @@ use super::{
 use crate::{
     sys::process::Process,
     vmm::{
-        DISK_BYTES_PER_S, DISK_OPS_PER_S, Files, KERNEL_ARGS, Launch, MemoryMap, Monitor, Pages,
-        mac_text, name, page_diff::PageDiff,
+        DiskLimits, Files, KERNEL_ARGS, Launch, MemoryMap, Monitor, Pages, mac_text, name,
+        page_diff::PageDiff,
     },
 };
 
@@ -75,7 +75,7 @@ impl FirecrackerMonitor {
         call(&self.process, Method::PUT, path, body).await
     }
 
-    async fn boot(&self, size: Size) -> Result<()> {
+    async fn boot(&self, size: Size, disk_limits: DiskLimits) -> Result<()> {
         let machine = MachineConfiguration {
             vcpu_count: size.vcpus.try_into()?,
             mem_size_mib: size.memory_mib.try_into()?,
@@ -95,7 +95,6 @@ impl FirecrackerMonitor {
         self.put("/boot-source", source).await?;
 
         // The SDK's `Drive` misspells both the cache type and the bandwidth limit.
-        let per_second = |size| TokenBucket { size, refill_time: 1000, one_time_burst: None };
         let drive = json!({
             "drive_id": "disk",
             "path_on_host": name::DISK,
@@ -103,10 +102,7 @@ impl FirecrackerMonitor {
             "is_read_only": false,
             // With any other type, a guest's flush never reaches the host.
             "cache_type": "Writeback",
-            "rate_limiter": {
-                "bandwidth": per_second(DISK_BYTES_PER_S),
-                "ops": per_second(DISK_OPS_PER_S),
-            },
+            "rate_limiter": rate_limiter(disk_limits),
         });
         self.put("/drives/disk", drive).await?;
 
@@ -151,10 +147,29 @@ impl FirecrackerMonitor {
     }
 }
 
+/// A bucket of size 0 turns its limit off.
+fn rate_limiter(limits: DiskLimits) -> serde_json::Value {
+    let per_second = |size| TokenBucket { size, refill_time: 1000, one_time_burst: None };
+    json!({"bandwidth": per_second(limits.bytes_per_s()), "ops": per_second(limits.iops.into())})
+}
+
 #[async_trait]
 impl Monitor for FirecrackerMonitor {
     async fn start(&mut self, launch: &Launch) -> Result<()> {
-        if launch.boot.is_some() { self.boot(launch.size).await } else { self.restore().await }
+        if launch.boot.is_some() {
+            self.boot(launch.size, launch.disk_limits).await
+        } else {
+            self.restore().await
+        }
+    }
+
+    async fn finish_start(&mut self, launch: &Launch) -> Result<()> {
+        if launch.boot.is_some() {
+            return Ok(());
+        }
+        // A restored disk has the limits that were saved with it.
+        let drive = json!({"drive_id": "disk", "rate_limiter": rate_limiter(launch.disk_limits)});
+        call(&self.process, Method::PATCH, "/drives/disk", drive).await
     }
 
     async fn pause(&mut self) -> Result<()> {

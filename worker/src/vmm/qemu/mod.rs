@@ -26,10 +26,7 @@ use nix::{
     unistd::{Uid, chown},
 };
 
-use super::{
-    DISK_BYTES_PER_S, DISK_OPS_PER_S, Driver, Files, KERNEL_ARGS, Launch, Monitor, Vmm, mac_text,
-    name,
-};
+use super::{Driver, Files, KERNEL_ARGS, Launch, Monitor, Vmm, mac_text, name};
 use crate::sys::{
     info,
     jail::{self, Bind, Jail},
@@ -129,8 +126,10 @@ fn arguments(launch: &Launch) -> Vec<String> {
             "-drive",
             format!(
                 "id=disk,file={},format=raw,if=none,file.locking=off,\
-                 throttling.bps-total={DISK_BYTES_PER_S},throttling.iops-total={DISK_OPS_PER_S}",
-                name::DISK
+                 throttling.bps-total={},throttling.iops-total={}",
+                name::DISK,
+                launch.disk_limits.bytes_per_s(),
+                launch.disk_limits.iops
             ),
         ),
         ("-device", "virtio-blk-device,drive=disk,discard=off,write-zeroes=off".to_owned()),

@@ -11,6 +11,7 @@ mod commands;
 mod confinement;
 mod credentials;
 mod dev_servers;
+mod disk_limits;
 mod dockerfile_styles;
 mod dockerfiles;
 mod durability;
@@ -29,6 +30,7 @@ mod memory;
 mod network;
 mod output;
 mod policies;
+mod pools;
 mod ports;
 mod programs;
 mod proxies;
@@ -64,6 +66,8 @@ pub fn all() -> Vec<Case> {
         images::cases(),
         registries::cases(),
         confinement::cases(),
+        disk_limits::cases(),
+        pools::cases(),
         hostile_guests::cases(),
         suspend::cases(),
         snapshots::cases(),
