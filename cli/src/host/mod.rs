@@ -9,6 +9,7 @@ mod doctor;
 mod egress;
 mod fence;
 mod gateway;
+mod heap;
 mod membership;
 mod monitoring;
 mod pager;
@@ -142,6 +143,7 @@ fn serve(telemetry: TelemetryConfig, role: impl Future<Output = Result<()>>) -> 
     // Each connection and each VM takes descriptors, and services start with few.
     let (_, hard_limit) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, hard_limit, hard_limit)?;
+    heap::trim_regularly()?;
     let cpus = std::thread::available_parallelism().map_or(1, usize::from);
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
     let runtime = runtime.enable_all().max_blocking_threads(blocking_threads(cpus)).build()?;

@@ -97,6 +97,11 @@ pub struct WorkerOptions {
     #[arg(long, value_name = "SECONDS", env = "COPPICE_SHUTDOWN_TIMEOUT_S", default_value_t = 300)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=86_400))]
     shutdown_timeout_s: u32,
+    /// How long to keep a suspended sandbox's paused VM for a quick resume, while there is memory
+    /// to spare; 0 keeps none
+    #[arg(long, value_name = "SECONDS", env = "COPPICE_STANDBY_S", default_value_t = 300)]
+    #[arg(value_parser = clap::value_parser!(u32).range(0..=86_400))]
+    standby_s: u32,
     #[command(flatten)]
     egress: egress::Settings,
     #[command(flatten)]
@@ -120,8 +125,9 @@ impl WorkerOptions {
 
     pub fn open_store(&self, url: &str, data_dir: &Path) -> coppice_storage::Result<Store> {
         let config = pager::store_config(url, chunk_cache(data_dir), self.chunk_cache_mib)?;
-        // Only the pager uses the cache of fetched frames.
-        Store::open(StoreConfig { cache: None, ..config })
+        // Only the pager fills the cache of fetched frames.
+        let borrowed_cache = config.cache.as_ref().map(|cache| cache.dir.clone());
+        Store::open(StoreConfig { cache: None, borrowed_cache, ..config })
     }
 
     pub async fn start(
@@ -152,6 +158,7 @@ impl WorkerOptions {
             },
             disk_limits: DiskLimits { mib_per_s: self.disk_mib_per_s, iops: self.disk_iops },
             shutdown_timeout: Duration::from_secs(self.shutdown_timeout_s.into()),
+            standby_for: Duration::from_secs(self.standby_s.into()),
             data_dir: dir.worker(),
             cache_dir: self.cache.absolute()?,
             registries: self.registries.check()?,

@@ -1,12 +1,15 @@
 //! The two VMMs behind one trait. A driver is given paths to images, and knows nothing of storage.
 
+mod balloon;
 mod disk_limits;
 mod firecracker;
+mod overlay;
 mod page_diff;
 mod pagemap;
 mod qemu;
 
 use std::{
+    ops::Range,
     path::{Path, PathBuf},
     str::FromStr,
     sync::Arc,
@@ -16,7 +19,7 @@ use anyhow::{Context, Result};
 use async_trait::async_trait;
 use coppice_proto::cluster::{Class, Size};
 
-pub use self::{disk_limits::DiskLimits, pagemap::MemoryMap};
+pub use self::{disk_limits::DiskLimits, overlay::Overlay, pagemap::MemoryMap};
 use crate::sys::{
     info,
     jail::{Bind, Jail},
@@ -71,10 +74,14 @@ impl Vmm {
         }
     }
 
-    fn driver(self, dir: Option<&Path>) -> Result<Arc<dyn Driver>> {
+    /// A driver for each class that one release restores. The first is the one to boot guests with.
+    fn drivers(self, dir: Option<&Path>) -> Result<Vec<Arc<dyn Driver>>> {
         Ok(match self {
-            Self::Firecracker => Arc::new(firecracker::Firecracker::find(dir)?),
-            Self::Qemu => Arc::new(qemu::Qemu::find(dir)?),
+            Self::Firecracker => vec![Arc::new(firecracker::Firecracker::find(dir)?)],
+            Self::Qemu => {
+                let qemu = qemu::Qemu::find(dir)?;
+                vec![Arc::new(qemu.with_balloon()), Arc::new(qemu)]
+            }
         })
     }
 }
@@ -89,8 +96,11 @@ pub struct Releases {
 impl Releases {
     /// Those in `dirs`, the first of which is current, or else the one on the `PATH`.
     pub fn find(vmm: Vmm, dirs: &[PathBuf]) -> Result<Self> {
-        let older = dirs.iter().skip(1).map(|dir| vmm.driver(Some(dir))).collect::<Result<_>>()?;
-        Ok(Self { current: vmm.driver(dirs.first().map(PathBuf::as_path))?, older })
+        let mut drivers = vmm.drivers(dirs.first().map(PathBuf::as_path))?;
+        for dir in dirs.iter().skip(1) {
+            drivers.extend(vmm.drivers(Some(dir))?);
+        }
+        Ok(Self { current: drivers.remove(0), older: drivers })
     }
 
     /// The classes that this host restores besides the current one.
@@ -161,7 +171,10 @@ pub trait Monitor: Send + Sync {
 
     /// Writes a paused guest's device state to [`Files::devices`], and lays pages of its memory
     /// over what [`Files::changes`] holds.
-    async fn save(&mut self, pages: Pages) -> Result<()>;
+    ///
+    /// Returns the byte ranges that the guest has [freed](balloon) and not used again, whatever
+    /// that file and earlier saves hold there. Each save names them afresh.
+    async fn save(&mut self, pages: Pages) -> Result<Vec<Range<u64>>>;
 }
 
 /// The pages that a save must include.
@@ -191,6 +204,8 @@ pub struct Launch {
     pub disk_limits: DiskLimits,
     /// Mapped privately, and never written. For a boot it holds zeros.
     pub memory: PathBuf,
+    /// What a restored guest has in place of some pages of `memory`.
+    pub overlay: Option<Overlay>,
     pub files: Files,
     /// Without these, the guest is restored from `memory` and [`Files::devices`].
     pub boot: Option<BootFiles>,
