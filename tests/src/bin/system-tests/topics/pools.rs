@@ -21,7 +21,7 @@ async fn a_pool_restores_several_vms_at_once(t: &TestEnv) -> Result<()> {
     let at_once = available_parallelism()?.get().min(2);
     let body = async {
         // While the pager is stopped, no restore can finish and so make way for the next.
-        let pager = Stopped::new(t.pager()?);
+        let pager = Stopped::new(t.pager_server()?);
         set_pool(t, SetPool::target(2)).await?;
         until("the restores to begin", async || Ok(pooled_vmms(t).len() == at_once)).await?;
         assert_eq!(pool(t).await?.ready, 0);
