@@ -31,6 +31,7 @@ pub struct DevOptions {
     flags: Vec<String>,
     env: Vec<(String, String)>,
     seed: Option<PathBuf>,
+    binary: Option<PathBuf>,
     wrapper: Vec<String>,
 }
 
@@ -51,6 +52,12 @@ impl DevOptions {
     #[must_use]
     pub fn wrapper(self, wrapper: Vec<String>) -> Self {
         Self { wrapper, ..self }
+    }
+
+    /// Runs another build than the one under test, from a copy of `seed` if there is one.
+    #[must_use]
+    pub fn other_build(self, binary: PathBuf, seed: Option<PathBuf>) -> Self {
+        Self { binary: Some(binary), seed, ..self }
     }
 
     /// Starts from a copy of the run's seed directory, if it has one. That brings its own store.
@@ -259,7 +266,8 @@ impl Dev {
     }
 
     fn command(&self) -> Command {
-        let mut command = server::coppice_under(&self.options.wrapper, &Settings::get().binary);
+        let binary = self.options.binary.as_ref().unwrap_or(&Settings::get().binary);
+        let mut command = server::coppice_under(&self.options.wrapper, binary);
         command
             .args(["dev", "--listen", "127.0.0.1:0", "--vmm", &Settings::get().vmm, "--data-dir"])
             .arg(self.root.path().join("data"))

@@ -50,8 +50,11 @@ impl HostResources {
     pub fn daemon(&self, name: &str) -> Result<Process> {
         let pid = fs::read_to_string(self.dir.join(format!("{name}.pid")))?.trim().parse()?;
         // The file outlives a killed daemon, whose pid may be another's by now.
-        let binary = fs::canonicalize(&Settings::get().binary)?;
-        let is_ours = |it: &Process| fs::read_link(it.path("exe")).is_ok_and(|exe| exe == binary);
+        let Settings { binary, released_binary, .. } = Settings::get();
+        let builds =
+            Vec::from_iter(released_binary.iter().chain([binary]).flat_map(fs::canonicalize));
+        let is_ours =
+            |it: &Process| fs::read_link(it.path("exe")).is_ok_and(|exe| builds.contains(&exe));
         let seen = |it: &Process| self.seen_daemons.lock().contains(it);
         let found = Process::find(pid).filter(|it| seen(it) || is_ours(it));
         found.with_context(|| format!("`coppice {name}` is not running"))

@@ -98,8 +98,9 @@ impl<'a> MemoryEvictor<'a> {
         }
     }
 
-    /// Chooses the sandboxes that have been idle or paused the longest. If this scan finds none and
-    /// the shortage is critical, it chooses the largest, so that the fewest users are disturbed.
+    /// Chooses the sandboxes that have been idle or paused the longest. In a critical shortage the
+    /// largest goes first, if it holds over twice as much as they do together. Idle sandboxes hold
+    /// too little to outpace a guest that grows, and only its own eviction pauses that guest.
     pub async fn choose_victims(&self, mut candidates: Vec<Candidate>) -> Vec<Candidate> {
         let (backend, states) = (&self.context.backend, &self.states);
         states.expire();
@@ -112,12 +113,19 @@ impl<'a> MemoryEvictor<'a> {
 
         // The shortage may have ended or grown during the scan.
         let Some(shortage) = backend.memory_shortage().now_or_never() else { return Vec::new() };
-        if victims.is_empty() && shortage.critical {
-            let largest =
-                candidates.into_iter().max_by_key(|it| backend.memory_used(&it.placement));
-            victims.extend(largest);
+        let slots = states.free_slots(shortage);
+        victims.truncate(slots);
+        if shortage.critical {
+            let used = |it: &Candidate| backend.memory_used(&it.placement);
+            let idle_bytes: u64 = victims.iter().map(used).sum();
+            let largest = candidates.into_iter().max_by_key(used);
+            if let Some(largest) =
+                largest.filter(|it| victims.is_empty() || used(it) > 2 * idle_bytes)
+            {
+                victims.insert(0, largest);
+                victims.truncate(slots);
+            }
         }
-        victims.truncate(states.free_slots(shortage));
         victims.iter().for_each(|victim| states.set(victim, CandidateState::Evicting));
         victims
     }

@@ -53,7 +53,9 @@ impl HostBackend for Fake {
     }
 
     fn memory_used(&self, placement: &PlacementId) -> u64 {
-        u64::from(placement.as_str().contains("large"))
+        let size =
+            [("huge", 100), ("large", 2)].into_iter().find(|it| placement.as_str().contains(it.0));
+        size.map_or(1, |it| it.1)
     }
 
     async fn is_idle(&self, placement: &PlacementId, _: Duration) -> bool {
@@ -251,6 +253,17 @@ async fn the_longest_idle_is_evicted_first_and_a_busy_one_only_in_a_critical_sho
     assert_eq!(critical[0], idle);
     assert_eq!(critical[1], ["large and in use"]);
     assert_eq!(critical.concat().len(), 6);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_critical_shortage_takes_a_huge_busy_sandbox_before_small_idle_ones() {
+    let sandboxes = [("idle", State::Running, 30), ("huge", State::Running, 0)];
+    let victims = async |evictions, critical| {
+        scans(1, Shortage { evictions, critical }, &sandboxes).await.concat()
+    };
+    assert_eq!(victims(2, false).await, ["idle"]);
+    assert_eq!(victims(1, true).await, ["huge"]);
+    assert_eq!(victims(2, true).await, ["huge", "idle"]);
 }
 
 #[tokio::test(start_paused = true)]

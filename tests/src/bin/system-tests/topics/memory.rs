@@ -70,7 +70,7 @@ async fn idle_sandboxes_make_room_on_a_small_host_and_lose_nothing(_: &TestEnv) 
     const HELD: usize = 64 * MIB;
     on_a_small_host(async |dev, _| {
         let api = dev.api();
-        assert_eq!(api.worker("dev").await?.capacity.memory_mib, 2 * HOST_MIB);
+        assert_eq!(api.worker("dev").await?.capacity.memory_mib, 4 * HOST_MIB);
 
         // Together they take well over what the host has.
         let mut sandboxes = Vec::new();
