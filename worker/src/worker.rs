@@ -42,7 +42,7 @@ use crate::{
     sys::{cgroup::Hierarchy, info, network::SlotPool, oom},
     template::{self, Builds, registries::RegistrySettings},
     vm::VmDir,
-    vmm::{Releases, Vmm},
+    vmm::{DiskLimits, Releases, Vmm},
 };
 
 pub struct Config {
@@ -53,8 +53,11 @@ pub struct Config {
     /// What a sandbox's `worker_labels` can ask for.
     pub labels: BTreeMap<String, String>,
     pub overcommit: Overcommit,
+    pub disk_limits: DiskLimits,
     /// How long it may spend moving and suspending sandboxes when its host shuts down.
     pub shutdown_timeout: Duration,
+    /// How long the VM of a suspended sandbox is kept on standby. Zero turns standby off.
+    pub standby_for: Duration,
     pub data_dir: PathBuf,
     /// Keeps the guest kernel and the `base` disk once they are made.
     pub cache_dir: PathBuf,
@@ -116,11 +119,13 @@ impl Worker {
         let made = DirBuilder::new().recursive(true).mode(0o700).create(&vms);
         made.with_context(|| format!("making {}", vms.display()))?;
         let cgroups = Hierarchy::find()?;
+        let memory = MemoryMonitor::new(Meter::new(&cgroups)?);
         let host = Arc::new(Host {
             vmm: Releases::find(config.vmm, &config.vmm_dirs)?,
-            memory: MemoryMonitor::new(Meter::new(&cgroups)?),
+            slots: SlotPool::start(info::cpus(), memory.measure().total_mib),
+            memory,
             cgroups,
-            slots: SlotPool::start(),
+            disk_limits: config.disk_limits,
             pager: PagerSupervisor::new(config.pager, &data_dir),
             gateway: Gateway::new(
                 config.egress,
@@ -167,7 +172,8 @@ impl Worker {
         };
         let backend = Arc::new(LinuxBackend { host: host.clone(), pool: pool.clone() });
         let fence = host.fence.clone();
-        let setup = ReconcilerConfig { schedulers, info, backend, fence, seed: rand::random() };
+        let (seed, standby_for) = (rand::random(), config.standby_for);
+        let setup = ReconcilerConfig { schedulers, info, backend, fence, seed, standby_for };
         let builds =
             Builds::new(host.clone(), config.upstream_ca, config.upstream_proxy, config.registries);
         let reconciler = Arc::new(Reconciler::new(setup));

@@ -221,6 +221,9 @@ pub fn pool_key(template: &str, Size { vcpus, memory_mib, disk_mib }: Size) -> S
 }
 
 impl Row for Sandbox {
+    /// `head`.
+    const IMAGES_FIELD: Option<u32> = Some(12);
+
     fn key(&self) -> String {
         self.id.clone()
     }
@@ -236,6 +239,7 @@ impl Row for Sandbox {
             listed.extend(self.held_snapshots().map(Index::Children));
             listed.extend(self.worker().map(Index::Worker));
             listed.extend(self.operation().and(self.worker()).map(Index::Busy));
+            listed.extend(self.standby_worker().map(Index::Standby));
         }
         if let Some(placement) = self.placement() {
             listed.extend(placement.is_leased().then_some(Index::Leased(&placement.worker)));
@@ -252,6 +256,9 @@ impl Row for Sandbox {
 }
 
 impl Row for Snapshot {
+    /// `images`.
+    const IMAGES_FIELD: Option<u32> = Some(3);
+
     fn key(&self) -> String {
         self.info.id.clone()
     }
