@@ -4,10 +4,11 @@ mod restore;
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet, VecDeque},
+    io::ErrorKind,
     ops::Range,
     path::PathBuf,
     sync::Arc,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use coppice_storage::{Credentials, DataKey, ImageRef, Keyring, Store};
@@ -31,6 +32,9 @@ const MAX_NAME: usize = 128;
 /// How many memory files are kept after their last detach. The kernel reclaims their pages as it
 /// needs them.
 const MAX_UNUSED_MEMORY_FILES: usize = 64;
+/// How long a successor tries to open a VM's layers. All guests wait meanwhile.
+const RESUME_TIMEOUT: Duration = Duration::from_secs(30);
+const RESUME_RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
 /// A VM's images.
 #[derive(Clone, Debug)]
@@ -94,39 +98,58 @@ struct MemoryRef {
 
 impl Attachments {
     /// Serves what the last server did, under the same names and inodes.
-    pub async fn recover(store: Store, files: Arc<Files>, saved: Arc<Saved>) -> Arc<Self> {
+    ///
+    /// If a VM cannot be taken over, an upgrade fails and changes nothing, since the old program
+    /// may do better. Any other server gives that VM up, so that the rest need not wait for ever.
+    pub async fn recover(
+        store: Store,
+        files: Arc<Files>,
+        saved: Arc<Saved>,
+        is_upgrade: bool,
+    ) -> Result<Arc<Self>> {
         let (last, (state, changing, retired)) = (saved.get(), Default::default());
         let this = Arc::new(Self { store, files, saved, state, changing, retired });
-        if let Some(credentials) = last.credentials
-            && let Err(error) = this.set_credentials(credentials.variables)
-        {
-            tracing::warn!(%error, "cannot use the last server's credentials for the bucket");
-        }
         for (inode, image) in BTreeMap::from_iter(last.memories) {
             let Ok(image) = wire::image(&image) else { continue };
             let mut state = this.state.lock();
             state.memories.insert(image.clone(), add_memory(&this.files, inode, &image));
             state.unused.push_back(image);
         }
-        let resume = async |(name, saved): (String, SavedAttachment)| {
-            // One VM's broken layers must not keep the others waiting. Its requests then fail.
-            if let Err(error) = this.resume(saved).await {
-                tracing::error!(vm = name, %error, "cannot take over a VM");
-                this.saved.update(|saved| drop(saved.attachments.remove(&name)));
+        let deadline = Instant::now() + if is_upgrade { Duration::ZERO } else { RESUME_TIMEOUT };
+        let (names, records): (Vec<_>, Vec<_>) = last.attachments.into_iter().unzip();
+        let outcomes = join_all(records.into_iter().map(|it| this.resume(it, deadline))).await;
+        for (name, outcome) in names.into_iter().zip(outcomes) {
+            let Err(error) = outcome else { continue };
+            if is_upgrade {
+                return Err(error);
             }
-        };
-        join_all(last.attachments.into_iter().map(resume)).await;
+            tracing::error!(vm = name, %error, "cannot take over a VM");
+            this.saved.update(|saved| drop(saved.attachments.remove(&name)));
+        }
+        if let Some(credentials) = last.credentials
+            && let Err(error) = this.set_credentials(credentials.variables)
+        {
+            tracing::warn!(%error, "cannot use the last server's credentials for the bucket");
+        }
         if last.retired {
             this.retired.cancel();
         }
-        this
+        Ok(this)
     }
 
-    async fn resume(&self, saved: SavedAttachment) -> Result<()> {
-        let attach = Attach::try_from(saved.request.unwrap_or_default())?;
-        let dir = attach.layers.clone();
-        let layers = blocking(move || Layers::resume(&dir, saved.open_layer)).await;
-        let layers = layers.map_err(Error::at("open the layers in", &attach.layers))?;
+    /// Retries until `deadline`, since the last server may have died of a shortage that will pass.
+    async fn resume(&self, saved: SavedAttachment, deadline: Instant) -> Result<()> {
+        let (attach, open) =
+            (Attach::try_from(saved.request.unwrap_or_default())?, saved.open_layer);
+        let may_pass = |kind| !matches!(kind, ErrorKind::InvalidData | ErrorKind::NotFound);
+        let layers = loop {
+            let dir = attach.layers.clone();
+            match blocking(move || Layers::resume(&dir, open)).await {
+                Err(error) if may_pass(error.kind()) && Instant::now() < deadline => {}
+                layers => break layers.map_err(Error::at("open the layers in", &attach.layers))?,
+            }
+            tokio::time::sleep(RESUME_RETRY_INTERVAL).await;
+        };
         self.insert(attach, layers, saved.disk_inode);
         Ok(())
     }

@@ -7,6 +7,7 @@ use std::{
     ops::Range,
     os::{fd::AsRawFd, unix::ffi::OsStrExt},
     path::Path,
+    pin::pin,
     process,
     sync::Arc,
     time::Duration,
@@ -36,6 +37,10 @@ use crate::{
 const MAX_ATTEMPTS: u32 = 30;
 /// The pause before a retry grows by this much with each attempt.
 const RETRY_STEP: Duration = Duration::from_millis(5);
+/// This is longer than the holder waits for a new server.
+const UPGRADE_TIMEOUT: Duration = Duration::from_secs(90);
+/// A call waits for a server without limit, and logs a warning this often.
+const WARNING_INTERVAL: Duration = Duration::from_secs(30);
 /// How long the calls that only report on the pager wait for a server.
 const REPORT_TIMEOUT: Duration = Duration::from_secs(5);
 const NO_ANSWER: &str = "the pager does not answer; see its log";
@@ -152,9 +157,12 @@ impl Pager {
             let error = wire::Upgraded::decode_length_delimited(&reply[..])?.error;
             error.map_or(Ok(()), |error| Err(io::Error::other(error)))
         };
-        ask.await.map_err(Error::at("have the pager run", program))?;
-        // A server without a client or an attachment would exit after a minute.
-        self.attachments().await.map(drop)
+        let upgrade = async {
+            ask.await.map_err(Error::at("have the pager run", program))?;
+            // A server without a client or an attachment would exit after a minute.
+            self.attachments().await.map(drop)
+        };
+        within(UPGRADE_TIMEOUT, upgrade).await
     }
 
     /// Serves a VM's images as files, without waiting on the store. A repeat gets the same paths
@@ -233,6 +241,10 @@ impl Pager {
     /// Gives the pager the S3 credentials that `store` uses. Its own may have been revoked since
     /// it started.
     pub async fn share_credentials(&self, store: &Store) -> Result<()> {
+        within(WARNING_INTERVAL, self.send_credentials(store)).await
+    }
+
+    async fn send_credentials(&self, store: &Store) -> Result<()> {
         match store.credentials() {
             Some(Credentials::Keys { access_key_id, secret_access_key, session_token }) => {
                 let keys = wire::Credentials { access_key_id, secret_access_key, session_token };
@@ -273,7 +285,7 @@ impl Pager {
     /// Returns the pager's metrics.
     pub async fn measure(&self) -> Result<wire::MetricsReply> {
         let call = self.call(Empty {}, |mut to, it| async move { to.measure(it).await });
-        timeout(REPORT_TIMEOUT, call).await.map_err(|_| Error::Failed(NO_ANSWER.into()))?
+        within(REPORT_TIMEOUT, call).await
     }
 
     /// Has the pager exit as soon as nothing is attached.
@@ -288,12 +300,27 @@ impl Pager {
         call: impl Fn(ControlClient<Channel>, R) -> Call,
     ) -> Result<T> {
         for attempt in 0..MAX_ATTEMPTS {
-            match call(self.control.clone(), request.clone()).await.map_err(Error::from) {
+            let reply = warn_while_waiting(call(self.control.clone(), request.clone())).await;
+            match reply.map_err(Error::from) {
                 Err(error) if error.is_gone() && self.is_held() => {}
                 reply => return reply.map(Response::into_inner),
             }
             sleep(RETRY_STEP * attempt).await;
         }
         Err(Error::Failed("the pager's server keeps dying; see the pager's log".into()))
+    }
+}
+
+async fn within<T>(limit: Duration, call: impl Future<Output = Result<T>>) -> Result<T> {
+    timeout(limit, call).await.map_err(|_| Error::Failed(NO_ANSWER.into()))?
+}
+
+async fn warn_while_waiting<T>(call: impl Future<Output = T>) -> T {
+    let mut call = pin!(call);
+    loop {
+        match timeout(WARNING_INTERVAL, call.as_mut()).await {
+            Ok(reply) => return reply,
+            Err(_) => tracing::warn!("a call is still waiting for the pager; see pager.log"),
+        }
     }
 }

@@ -33,6 +33,8 @@ const DESCRIPTORS: &str = "COPPICE_PAGER_DESCRIPTORS";
 
 /// The cause of a pager's first server.
 pub const FIRST_START: &str = "start";
+/// The cause of a server whose failure makes the holder go back to the last program.
+pub const UPGRADE: &str = "upgrade";
 
 /// What both processes hold open, so that it survives either one.
 pub struct Shared {
@@ -40,7 +42,7 @@ pub struct Shared {
     alive: File,
     pub control: UnixListener,
     pub upgrades: UnixListener,
-    /// The attachments, with their keys. It is in memory, and on no disk.
+    /// The attachments, with their keys. Like a heap, it reaches a disk only as swap.
     pub saved: File,
     /// The unanswered requests.
     pub journal: File,

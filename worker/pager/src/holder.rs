@@ -19,7 +19,7 @@ use prost::Message;
 use crate::{
     Config, Error, Result,
     endpoints::Endpoints,
-    handover::{FIRST_START, Program, Role, Shared},
+    handover::{FIRST_START, Program, Role, Shared, UPGRADE},
     mount,
     peer::Peer,
     wire,
@@ -44,7 +44,12 @@ struct Holder<'a> {
 /// Holds a pager until its connection to the kernel ends, and then removes its mount and files.
 /// `server` is the one that already runs, if this holder replaces another.
 pub fn run(config: &Config, shared: &Shared, server: Option<Peer>) -> Result<()> {
-    let held = hold(shared, server).map_err(Error::at("start a server for", &config.mount));
+    let is_replacement = server.is_some();
+    let held = hold(shared, server).map_err(Error::at("hold the pager on", &config.mount));
+    if is_replacement && held.is_err() {
+        // The server is unharmed, and starts another holder.
+        return held;
+    }
     let unmounted = mount::unmount(&config.mount).map_err(Error::at("unmount", &config.mount));
     Endpoints::of(&config.socket).remove();
     held.and(unmounted)
@@ -114,7 +119,7 @@ impl Holder<'_> {
             tracing::info!("killing the server, to start a worker's program in its place");
             server.stop();
         }
-        self.server = Some(start(&program, "upgrade", self.shared)?);
+        self.server = Some(start(&program, UPGRADE, self.shared)?);
         self.program = program;
         Ok(())
     }

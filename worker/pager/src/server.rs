@@ -32,7 +32,7 @@ use crate::{
     files::Files,
     filesystem::Filesystem,
     fuse,
-    handover::{FIRST_START, Program, Role, Shared},
+    handover::{FIRST_START, Program, Role, Shared, UPGRADE},
     mount,
     saved::Saved,
     service::Service,
@@ -50,7 +50,7 @@ static RESTARTS: Counter<1> = Counter::new(
     "Replacements of one of the pager's processes, which guests survive",
     ["cause"],
 );
-const CAUSES: [&str; 3] = ["crash", "upgrade", "holder"];
+const CAUSES: [&str; 3] = ["crash", UPGRADE, "holder"];
 
 pub async fn run(config: Config, shared: Shared, holder: UnixStream, cause: &str) -> Result<()> {
     // The FUSE threads use the descriptors until the process exits.
@@ -63,7 +63,8 @@ pub async fn run(config: Config, shared: Shared, holder: UnixStream, cause: &str
 
     let store = Store::open(store).map_err(|error| Error::Failed(error.to_string()))?;
     let files = Arc::new(Files::new(dir.clone(), &shared.queues[0], saved.get().next_inode));
-    let attachments = Attachments::recover(store, files.clone(), saved.clone()).await;
+    let attachments =
+        Attachments::recover(store, files.clone(), saved.clone(), cause == UPGRADE).await?;
     let filesystem = Filesystem::new(files, shared.queues.len());
     let start = || {
         let listener = UnixListener::from_std(shared.control.try_clone()?)?;

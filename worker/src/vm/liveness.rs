@@ -58,6 +58,11 @@ impl Liveness {
             (ExitCause::OutOfMemory, OutOfMemory.to_string())
         } else if self.pager.has_ended() {
             (ExitCause::PagerDied, "the pager that served its memory and disk ended".to_owned())
+        } else if is_not_attached(&self.pager.client.stall(&self.name).await) {
+            (
+                ExitCause::PagerDied,
+                "the pager could not recover its disk after a restart".to_owned(),
+            )
         } else if let Some(panic) = console.panic() {
             (ExitCause::GuestPanicked, format!("the guest's kernel stopped with \"{panic}\""))
         } else if console.shut_down() {
@@ -69,7 +74,12 @@ impl Liveness {
     }
 
     pub async fn stall(&self) -> Option<Stall> {
-        let cause = self.pager.client.stall(&self.name).await.ok()??;
+        let stall = self.pager.client.stall(&self.name).await;
+        if is_not_attached(&stall) {
+            // A new server has given this VM up, so its guest would only run on with a dead disk.
+            self.vmm.kill();
+        }
+        let cause = stall.ok()??;
         Some(if cause == "slow" { Stall::Slow } else { Stall::Failing(cause) })
     }
 
@@ -110,4 +120,8 @@ impl Liveness {
             error = overdue => Err(error.into()),
         }
     }
+}
+
+fn is_not_attached<T>(reply: &coppice_pager::Result<T>) -> bool {
+    matches!(reply, Err(coppice_pager::Error::NotAttached(_)))
 }

@@ -61,6 +61,7 @@ fn main() -> ExitCode {
         restarts::stalled_requests_are_answered_by_a_later_server,
         restarts::a_server_that_cannot_exit_until_it_is_answered_is_replaced,
         restarts::an_upgrade_runs_the_new_program_or_else_keeps_the_old,
+        restarts::a_vm_is_given_up_only_if_its_layers_stay_unreadable,
         restarts::guests_wait_while_no_server_can_start,
         restarts::a_successor_remembers_a_failed_sync,
     ];

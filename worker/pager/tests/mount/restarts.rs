@@ -14,7 +14,7 @@ use std::{
     time::Duration,
 };
 
-use coppice_pager::{Attach, changes};
+use coppice_pager::{Attach, Error, changes};
 use coppice_storage::ImageRef;
 use nix::{
     fcntl::{PosixFadviseAdvice::POSIX_FADV_DONTNEED, posix_fadvise},
@@ -273,6 +273,25 @@ pub async fn an_upgrade_runs_the_new_program_or_else_keeps_the_old(host: Host) {
         );
     }
     assert!(read(&disk, 0, MIB) == model);
+}
+
+pub async fn a_vm_is_given_up_only_if_its_layers_stay_unreadable(host: Host) {
+    let zeros = ImageRef::zeros(MIB as u64);
+    let (disk, other) = (host.disk("vm", &zeros).await, host.disk("other", &zeros).await);
+    [&disk, &other].iter().for_each(|disk| disk.write_all_at(&[1; PAGE], 0).unwrap());
+
+    // The new program refuses to start, and the old one retries until the obstacle is gone.
+    let obstacle = host.path("vm/00000009.log");
+    fs::create_dir(&obstacle).unwrap();
+    assert!(host.upgrade().await.is_err());
+    fs::remove_dir(obstacle).unwrap();
+    assert!(read(&disk, 0, PAGE) == [1; PAGE]);
+
+    fs::write(host.path("vm/00000001.log"), "this is not a layer's log").unwrap();
+    host.replace(Server).await;
+    assert!(matches!(host.pager.stall("vm").await, Err(Error::NotAttached(_))));
+    assert!(disk.read_at(&mut [0; PAGE], 0).is_err());
+    assert!(read(&other, 0, PAGE) == [1; PAGE]);
 }
 
 pub async fn guests_wait_while_no_server_can_start(host: Host) {
