@@ -16,22 +16,32 @@
 //! so it does not matter what becomes of the disk's page.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::{sync::Arc, time::Duration, vec};
 
 use futures::{StreamExt, TryStreamExt, stream};
+use tokio::time::timeout;
 
 use crate::chunk::{FrameRef, MAX_FRAME_PAGES};
 use crate::extent::{Data, Extent, Pages, Run, data_at, push_page, union, within, without};
 use crate::fetch::Reader;
 use crate::hints::{Fingerprint, Hint};
 use crate::pages::{self, BATCH_PAGES, BATCHES_AT_ONCE, FileRun};
-use crate::{ImageRef, PAGE_LEN, PAGE_SIZE, PageHints, Result, manifest, run_blocking, to_usize};
+use crate::{Error, ImageRef, PAGE_LEN, PAGE_SIZE, PageHints, Result};
+use crate::{manifest, run_blocking, to_usize};
+
+/// The search holds up to 150 bytes for each page, so it takes this many at a time.
+const WINDOW_PAGES: u64 = 128 << 10;
+/// The search does without a store that takes longer than this to answer.
+const STORE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The hints are read if they are no more than this, or an eighth of the changed memory. Reading
 /// more would take longer than storing the pages does.
 const FREE_HINT_BYTES: u64 = 256 << 10;
 /// Bounds the hints that are held, however many equal pages a disk has.
 const HINTS_PER_PAGE: usize = 4;
+/// A restore fetches whole frames, so memory points at a frame only for this many of its pages.
+const MIN_SHARED_PAGES: u32 = 4;
 /// A frame that this host lacks is fetched only if that may spare uploading half as many pages.
 const PAGES_WORTH_A_FETCH: usize = MAX_FRAME_PAGES as usize / 2;
 /// How many frames one thread compares at a time.
@@ -70,16 +80,37 @@ enum Uncached {
     FetchIfWorthIt,
 }
 
-/// The changed pages of a memory image.
+/// The changed pages of a memory image, in order, [`WINDOW_PAGES`] at a time.
+pub(crate) struct Windows<'a> {
+    reader: &'a Reader,
+    unread: vec::IntoIter<Written<'a>>,
+}
+
+impl<'a> Windows<'a> {
+    pub fn of(reader: &'a Reader, memory: &Written<'a>) -> Self {
+        let (batches, parent) = (pages::batches(memory.runs.to_vec()), memory.parent);
+        let windows = batches.chunks(to_usize(WINDOW_PAGES / BATCH_PAGES));
+        let windows = windows.map(|batches| Written { parent, runs: batches.concat().into() });
+        Self { reader, unread: Vec::from_iter(windows).into_iter() }
+    }
+
+    pub async fn read_next(&mut self) -> Result<Option<ChangedMemory<'a>>> {
+        let Some(window) = self.unread.next() else { return Ok(None) };
+        Ok(Some(ChangedMemory::read(self.reader, window).await?))
+    }
+}
+
+/// One window of a memory image's changed pages.
 pub(crate) struct ChangedMemory<'a> {
     reader: &'a Reader,
     memory: Written<'a>,
     /// The pages that are not zeros, in order.
     fingerprints: Vec<(u64, Fingerprint)>,
+    has_store_failed: AtomicBool,
 }
 
 impl<'a> ChangedMemory<'a> {
-    pub async fn read(reader: &'a Reader, memory: Written<'a>) -> Result<Self> {
+    async fn read(reader: &'a Reader, memory: Written<'a>) -> Result<Self> {
         let len = memory.parent.len;
         let fingerprints = in_parallel(pages::batches(memory.runs.to_vec()), |runs| {
             run_blocking(move || {
@@ -90,7 +121,12 @@ impl<'a> ChangedMemory<'a> {
                     .collect())
             })
         });
-        Ok(Self { reader, fingerprints: fingerprints.await?, memory })
+        Ok(Self {
+            reader,
+            fingerprints: fingerprints.await?,
+            memory,
+            has_store_failed: false.into(),
+        })
     }
 
     /// `stored` says where this upload has put the disk's changed pages.
@@ -99,17 +135,17 @@ impl<'a> ChangedMemory<'a> {
         disk: &Written<'_>,
         stored: &[Extent],
         hints: &PageHints,
-    ) -> Result<Deduplicated> {
-        let unchanged = optional(self.unchanged().await)?;
+    ) -> Deduplicated {
+        let unchanged = optional(self.unchanged().await);
         self.fingerprints.retain(|(page, _)| !covers(&unchanged, *page));
-        let mut twins = optional(self.twins_on_disk(disk, stored, hints).await)?;
+        let mut twins = optional(self.twins_on_disk(disk, stored, hints).await);
         twins.sort_by_key(|twin| twin.page);
         let mut shared = Vec::new();
         for Candidate { page, twin } in twins {
             push_page(&mut shared, page, Some(twin));
         }
         let rest = without(&without(&self.memory.runs, &unchanged), &shared);
-        Ok(Deduplicated { shared, rest })
+        Deduplicated { shared, rest }
     }
 
     /// The pages that equal the parent's. All are compared only if one of a sample does.
@@ -128,7 +164,7 @@ impl<'a> ChangedMemory<'a> {
 
     async fn unchanged_among_every(&self, step: usize) -> Result<Vec<Pages>> {
         let pages = Vec::from_iter(self.fingerprints.iter().step_by(step).map(|(page, _)| *page));
-        let extents = self.lookup(self.memory.parent, &pages).await?;
+        let extents = self.lookup(self.memory.parent, &pages).await;
         let candidate = |page| Some(Candidate { page, twin: data_at(&extents, page)? });
         let candidates = pages.into_iter().filter_map(candidate).collect();
         let equal = self.equal_to_frames(candidates, Uncached::Skip).await?;
@@ -148,7 +184,7 @@ impl<'a> ChangedMemory<'a> {
         let hints =
             Vec::from_iter(hints.into_iter().filter(|it| !new.contains_key(&it.fingerprint)));
         let hinted = Vec::from_iter(hints.iter().map(|hint| hint.page));
-        let extents = self.lookup(disk.parent, &hinted).await?;
+        let extents = self.lookup(disk.parent, &hinted).await;
         let old = |hint: &Hint| Some((hint.fingerprint, data_at(&extents, hint.page)?));
         let old: HashMap<_, _> = hints.iter().filter_map(old).collect();
 
@@ -160,6 +196,8 @@ impl<'a> ChangedMemory<'a> {
                 in_frames.push(Candidate { page, twin: twin.clone() });
             }
         }
+        retain_well_used(&mut in_files, |(candidate, _)| &candidate.twin);
+        retain_well_used(&mut in_frames, |candidate| &candidate.twin);
         let (mut twins, more) = futures::try_join!(
             self.equal_to_files(in_files, disk),
             self.equal_to_frames(in_frames, Uncached::FetchIfWorthIt),
@@ -236,7 +274,7 @@ impl<'a> ChangedMemory<'a> {
                 candidates.len() >= PAGES_WORTH_A_FETCH && !frames.contains_key(frame)
             });
             let wanted = worth_it.map(|(frame, _)| frame.clone()).collect();
-            frames.extend(self.reader.pages(wanted).await?);
+            frames.extend(self.ask_store(self.reader.pages(wanted)).await);
         }
         let read_memory = self.memory.page_reader();
         run_blocking(move || {
@@ -255,9 +293,24 @@ impl<'a> ChangedMemory<'a> {
         .await
     }
 
-    async fn lookup(&self, image: &ImageRef, pages: &[u64]) -> Result<Vec<Extent>> {
+    async fn lookup(&self, image: &ImageRef, pages: &[u64]) -> Vec<Extent> {
         let wanted = union(pages.iter().map(|page| *page..page + 1));
-        manifest::lookup(self.reader, image.root.as_ref(), wanted).await
+        self.ask_store(manifest::lookup(self.reader, image.root.as_ref(), wanted)).await
+    }
+
+    /// The upload does not need these reads. So one that fails or is slow gives nothing, and no more
+    /// are made for this window.
+    async fn ask_store<T: Default>(&self, read: impl Future<Output = Result<T>>) -> T {
+        if self.has_store_failed.load(Ordering::Relaxed) {
+            return T::default();
+        }
+        match timeout(STORE_TIMEOUT, read).await {
+            Ok(Ok(found)) => return found,
+            Ok(Err(error)) => tracing::warn!(%error, "some pages may be stored twice"),
+            Err(_) => tracing::warn!("the store is slow, so some pages may be stored twice"),
+        }
+        self.has_store_failed.store(true, Ordering::Relaxed);
+        T::default()
     }
 }
 
@@ -269,15 +322,22 @@ impl Written<'_> {
     }
 }
 
-/// A damaged frame or node costs only the saving. An outage would fail the upload anyway.
-fn optional<T>(found: Result<Vec<T>>) -> Result<Vec<T>> {
-    match found {
-        Err(error) if !error.is_transient() => {
-            tracing::warn!(%error, "cannot look for pages that are stored already");
-            Ok(Vec::new())
-        }
-        found => found,
+/// A failed search costs only the saving.
+fn optional<T>(found: Result<Vec<T>>) -> Vec<T> {
+    let warn = |error: &Error| tracing::warn!(%error, "some pages may be stored twice");
+    found.inspect_err(warn).unwrap_or_default()
+}
+
+/// Drops the candidates for each frame of which they would use only a few pages.
+fn retain_well_used<T>(candidates: &mut Vec<T>, twin_of: fn(&T) -> &Data) {
+    let mut used: HashMap<FrameRef, u32> = HashMap::new();
+    for twin in candidates.iter().map(twin_of) {
+        *used.entry(twin.frame.clone()).or_default() |= 1_u32 << twin.skip;
     }
+    candidates.retain(|candidate| {
+        let frame = &twin_of(candidate).frame;
+        used[frame].count_ones() >= MIN_SHARED_PAGES.min(frame.content.pages().into())
+    });
 }
 
 fn covers(runs: &[Pages], page: u64) -> bool {
@@ -314,6 +374,18 @@ mod tests {
         Written { parent, runs: pages::resolve(vec![change], parent.len).unwrap().into() }
     }
 
+    #[test]
+    fn windows_are_bounded_and_hold_every_page_in_order() {
+        let store =
+            Store::with_object_store(Arc::new(InMemory::new()), StoreConfig::new("memory:"));
+        let parent = ImageRef::zeros((2 * WINDOW_PAGES + 1) * PAGE_SIZE);
+        let reader = store.reader(Keyring::default());
+        let windows = Windows::of(&reader, &written(&parent, &[])).unread;
+        let pages = Vec::from_iter(windows.flat_map(|it| union(it.runs.iter().map(Run::pages))));
+        let (one, two) = (WINDOW_PAGES, 2 * WINDOW_PAGES);
+        assert_eq!(pages, [0..one, one..two, two..two + 1]);
+    }
+
     /// An upload corrects the hints of the pages that it writes, so only a collision gets this far.
     #[tokio::test]
     async fn a_page_with_the_fingerprint_of_a_new_disk_page_is_still_compared() {
@@ -324,6 +396,7 @@ mod tests {
         let mut disk = memory.clone();
         disk[PAGE_LEN - 1] = 0;
         let hints = PageHints::beside(&dir.path().join("layers"));
+        hints.create().unwrap();
         hints.record(0, &memory);
 
         let key = DataKey::generate().id();
@@ -332,7 +405,7 @@ mod tests {
         let stored = [Extent { pages: 0..2, data: Some(Data { frame, skip: 0 }) }];
         let parent = ImageRef::zeros(2 * PAGE_SIZE);
         let changed = ChangedMemory::read(&reader, written(&parent, &memory)).await.unwrap();
-        let found = changed.deduplicate(&written(&parent, &disk), &stored, &hints).await.unwrap();
+        let found = changed.deduplicate(&written(&parent, &disk), &stored, &hints).await;
         assert_eq!(found.shared, [stored[0].slice(1..2)]);
         assert_eq!(Vec::from_iter(found.rest.iter().flat_map(Run::pages)), [0]);
     }

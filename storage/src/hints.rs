@@ -10,7 +10,8 @@
 use std::fs::File;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::{io, mem, sync::Arc};
+use std::sync::{Arc, LazyLock, mpsc};
+use std::{io, mem, thread};
 
 use parking_lot::Mutex;
 use xxhash_rust::xxh3::xxh3_64;
@@ -23,8 +24,20 @@ const ENTRY_SIZE: u64 = 8;
 /// The bits of an entry that say which of its slot's pages it describes.
 const PAGE_BITS: u64 = MAX_IMAGE_LEN / PAGE_SIZE / SLOTS - 1;
 /// How many hints wait in memory before they are written.
-const PENDING_HINTS: usize = 128;
+const PENDING_HINTS: usize = 256;
+/// More than this wait only if the host's disk has stalled, and are then dropped.
+const MAX_PENDING_HINTS: usize = 16 << 10;
 const SCAN_LEN: usize = 64 << 10;
+
+/// One thread writes the hints of all disks, so that a guest's read never waits for that.
+static WRITER: LazyLock<mpsc::Sender<PageHints>> = LazyLock::new(|| {
+    let (writer, due) = mpsc::channel::<PageHints>();
+    let write = move || due.into_iter().for_each(|hints| hints.flush());
+    if let Err(error) = thread::Builder::new().name("hints".into()).spawn(write) {
+        tracing::warn!(%error, "cannot start the thread that writes hints");
+    }
+    writer
+});
 
 /// The high bits of a fast hash of a page. Anyone can make two pages that share one.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
@@ -48,46 +61,62 @@ pub(crate) struct Hint {
 pub struct PageHints {
     path: PathBuf,
     pending: Arc<Mutex<Vec<Hint>>>,
+    /// Held while hints are written, so that a flush waits for the one before.
+    flushing: Arc<Mutex<()>>,
 }
 
 impl PageHints {
     /// The hints in the file that has the name of `path`, with the extension `hints`.
     pub fn beside(path: &Path) -> Self {
-        Self { path: path.with_extension("hints"), pending: Arc::default() }
+        let (pending, flushing) = Default::default();
+        Self { path: path.with_extension("hints"), pending, flushing }
     }
 
-    /// Notes the whole pages among `bytes`, which the disk holds at `offset`. It may block briefly.
+    /// Makes the file, unless it exists. Without it, hints are dropped. Nothing else makes it, so a
+    /// late write cannot bring it back into a directory that is being removed.
+    pub fn create(&self) -> io::Result<()> {
+        let mut options = File::options();
+        options.write(true).create(true).truncate(false).mode(0o600).open(&self.path).map(drop)
+    }
+
+    /// Notes the whole pages among `bytes`, which the disk holds at `offset`. It does no I/O.
     pub fn record(&self, offset: u64, bytes: &[u8]) {
         let first = offset.div_ceil(PAGE_SIZE);
         let whole = bytes.get(to_usize(first * PAGE_SIZE - offset)..).unwrap_or_default();
-        self.record_pages(first.., whole);
-    }
-
-    /// Notes `pages`, which lie one after another in `bytes`.
-    pub(crate) fn record_pages(&self, pages: impl Iterator<Item = u64>, bytes: &[u8]) {
-        let hint = |(bytes, page)| Some(Hint { page, fingerprint: Fingerprint::of(bytes)? });
-        let hints = Vec::from_iter(bytes.chunks_exact(PAGE_LEN).zip(pages).filter_map(hint));
+        let hints = hints_of(first.., whole);
         let mut pending = self.pending.lock();
-        pending.extend(hints);
-        if pending.len() >= PENDING_HINTS {
+        let before = pending.len();
+        pending.extend(hints.into_iter().take(MAX_PENDING_HINTS - before));
+        if before < PENDING_HINTS && pending.len() >= PENDING_HINTS {
             drop(pending);
-            self.flush();
+            _ = WRITER.send(self.clone());
         }
     }
 
-    /// Lets other processes see every hint so far. It blocks briefly.
+    /// Writes the hints of `pages`, which lie one after another in `bytes`. It blocks.
+    pub(crate) fn write_pages(&self, pages: impl Iterator<Item = u64>, bytes: &[u8]) {
+        // Earlier hints go first, so that they do not replace these.
+        self.flush();
+        self.write_or_log(&hints_of(pages, bytes));
+    }
+
+    /// Lets other processes see every hint so far. It blocks.
     pub fn flush(&self) {
+        let _flushing = self.flushing.lock();
         let hints = mem::take(&mut *self.pending.lock());
+        self.write_or_log(&hints);
+    }
+
+    fn write_or_log(&self, hints: &[Hint]) {
         if !hints.is_empty()
-            && let Err(error) = self.write(&hints)
+            && let Err(error) = self.write(hints)
         {
             tracing::debug!(path = %self.path.display(), %error, "cannot write hints");
         }
     }
 
     fn write(&self, hints: &[Hint]) -> io::Result<()> {
-        let mut options = File::options();
-        let file = options.write(true).create(true).truncate(false).mode(0o600).open(&self.path)?;
+        let file = File::options().write(true).open(&self.path)?;
         for run in hints.chunk_by(|a, b| a.page % SLOTS + 1 == b.page % SLOTS) {
             let entry = |hint: &Hint| (hint.fingerprint.0 | (hint.page / SLOTS)).to_le_bytes();
             let entries = Vec::from_iter(run.iter().flat_map(entry));
@@ -121,6 +150,11 @@ impl PageHints {
     }
 }
 
+fn hints_of(pages: impl Iterator<Item = u64>, bytes: &[u8]) -> Vec<Hint> {
+    let hint = |(bytes, page)| Some(Hint { page, fingerprint: Fingerprint::of(bytes)? });
+    bytes.chunks_exact(PAGE_LEN).zip(pages).filter_map(hint).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -130,6 +164,7 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let hints = PageHints::beside(&dir.path().join("layers"));
         let last = MAX_IMAGE_LEN / PAGE_SIZE - 1;
+        hints.create().unwrap();
         hints.record(100, &[1; 2 * PAGE_LEN]);
         hints.record(5 * PAGE_SIZE, &[0; PAGE_LEN]);
         hints.record((SLOTS + 2) * PAGE_SIZE, &[1; PAGE_LEN]);

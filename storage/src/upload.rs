@@ -7,7 +7,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 
 use crate::chunk::{FrameRef, MAX_FRAME_PAGES, check_upload_id};
 use crate::compact::Plan;
-use crate::dedup::{ChangedMemory, Written};
+use crate::dedup::{Windows, Written};
 use crate::extent::{Data, Extent, Pages, Run, overlay, push_page, union};
 use crate::fetch::Reader;
 use crate::image::frames_of;
@@ -78,15 +78,22 @@ impl Upload {
         };
         let read_memory = async {
             let (written, zeros) = self.resolve(&memory.parent, memory.changes).await?;
-            Result::Ok((ChangedMemory::read(&self.reader, written).await?, zeros))
+            let mut windows = Windows::of(&self.reader, &written);
+            let first = windows.read_next().await?;
+            Result::Ok((first, windows, zeros))
         };
-        let ((disk_written, disk_extents, disk_zeros), (changed, memory_zeros)) =
+        let ((disk_written, disk_extents, disk_zeros), (first, mut windows, memory_zeros)) =
             futures::try_join!(store_disk, read_memory)?;
 
         let finish_memory = async {
-            let found = changed.deduplicate(&disk_written, &disk_extents, hints).await?;
-            let stored = self.store_runs(&found.rest, memory.parent.len, None).await?;
-            self.store_changes(&memory.parent, overlay(&stored, found.shared), memory_zeros).await
+            let (mut extents, mut next) = (Vec::new(), first);
+            while let Some(changed) = next {
+                let found = changed.deduplicate(&disk_written, &disk_extents, hints).await;
+                let stored = self.store_runs(&found.rest, memory.parent.len, None).await?;
+                extents.extend(overlay(&stored, found.shared));
+                next = windows.read_next().await?;
+            }
+            self.store_changes(&memory.parent, extents, memory_zeros).await
         };
         let finish_disk = self.store_changes(&disk.parent, disk_extents.clone(), disk_zeros);
         futures::try_join!(finish_disk, finish_memory)
@@ -179,7 +186,7 @@ impl Upload {
             run_blocking(move || {
                 let bytes = pages::read(&runs, len)?;
                 if let Some(hints) = hints {
-                    hints.record_pages(runs.iter().flat_map(Run::pages), &bytes);
+                    hints.write_pages(runs.iter().flat_map(Run::pages), &bytes);
                 }
                 Ok(pages::pack(&runs, bytes))
             })

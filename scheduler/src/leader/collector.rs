@@ -143,7 +143,15 @@ impl Collector {
                 if !self.cx.replica.read_local(|ledger| is_likely_restored(ledger, &snapshot)) {
                     continue;
                 }
-                match self.compact(&snapshot, &template_chunks).await {
+                let shared = match template_chunks.get_or_try_init(|| self.template_chunks()).await
+                {
+                    Ok(shared) => shared,
+                    Err(error) => {
+                        tracing::warn!(%error, "compaction is put off: cannot read the templates");
+                        return Ok(compacted);
+                    }
+                };
+                match self.compact(&snapshot, shared).await {
                     Ok(rewritten) => compacted += u64::from(rewritten),
                     // The store may be full, and only the sweep can free space.
                     Err(error) if error.code == Code::StoreUnavailable => {
@@ -175,14 +183,9 @@ impl Collector {
     }
 
     /// Rewrites a snapshot's disk and memory if that is worth it, and says whether it did.
-    async fn compact(
-        &self,
-        snapshot: &Snapshot,
-        template_chunks: &OnceCell<HashSet<ObjectName>>,
-    ) -> Result<bool> {
+    async fn compact(&self, snapshot: &Snapshot, shared: &HashSet<ObjectName>) -> Result<bool> {
         let (store, tenant, id) = (&self.cx.config.store, &snapshot.info.tenant, &snapshot.info.id);
         let keyring = self.cx.replica.read_local(|ledger| self.cx.keys.keyring(ledger, tenant))?;
-        let shared = template_chunks.get_or_try_init(|| self.template_chunks()).await?;
         let parts = disk_and_memory(&snapshot.images)?;
         if !store.is_worth_compacting(&parts, &keyring, shared).await.map_err(store_error)? {
             return Ok(false);

@@ -80,12 +80,14 @@ struct History<'a> {
 impl<'a> History<'a> {
     fn new(fixture: &'a Fixture, seed: u64) -> Self {
         let keys = [fixture.key.clone(), DataKey::generate()];
+        let hints = PageHints::beside(&fixture.path(&format!("layers-{seed}")));
+        hints.create().unwrap();
         Self {
             fixture,
             store: fixture.open(),
             rng: SmallRng::seed_from_u64(seed),
             keys,
-            hints: PageHints::beside(&fixture.path(&format!("layers-{seed}"))),
+            hints,
             live: Vec::new(),
         }
     }

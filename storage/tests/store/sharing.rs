@@ -1,6 +1,6 @@
 //! A VM's pages are stored once, and what it frees leaves the bucket.
 
-use std::collections::HashSet;
+use std::{collections::HashSet, io::ErrorKind};
 
 use coppice_storage::{
     CacheConfig, Change, DataKey, ImageDiff, ImageRef, Keyring, PAGE_SIZE, PageHints, Store,
@@ -8,6 +8,7 @@ use coppice_storage::{
 };
 
 use crate::fixture::{Fixture, PAGE, abandon_after, change, pages, random_bytes};
+use crate::spy::Fault;
 
 const MIB: u64 = 1 << 20;
 
@@ -19,7 +20,16 @@ fn blank() -> Machine {
 }
 
 fn hints(fixture: &Fixture) -> PageHints {
-    PageHints::beside(&fixture.path("layers"))
+    let hints = PageHints::beside(&fixture.path("layers"));
+    hints.create().unwrap();
+    hints
+}
+
+/// Leaves the hints that a pager would, had it served `bytes` at `offset`.
+fn serve(fixture: &Fixture, offset: u64, bytes: &[u8]) {
+    let hints = hints(fixture);
+    hints.record(offset, bytes);
+    hints.flush();
 }
 
 fn zeros(range: std::ops::Range<u64>) -> Change {
@@ -108,7 +118,7 @@ async fn what_was_read_from_a_template_is_found_in_the_pagers_cache() {
     let mut config = fixture.config.clone();
     config.cache = Some(CacheConfig { dir: fixture.path("cache"), max_bytes: 8 * MIB });
     let served = Store::open(config).unwrap().image(template.clone(), fixture.keyring());
-    hints(&fixture).record(0, &served.read_all().await.unwrap());
+    serve(&fixture, 0, &served.read_all().await.unwrap());
 
     fixture.config.borrowed_cache = Some(fixture.path("cache"));
     let ((store, spy), key) = (fixture.open_spied(), DataKey::generate());
@@ -136,12 +146,41 @@ async fn false_hints_and_a_damaged_twin_cost_only_the_saving() {
             bytes[100] ^= 1;
             fixture.replace(&chunk, bytes).await;
         }
-        hints(&fixture).record(0, &memory);
-        hints(&fixture).record(1 << 40, &memory);
+        serve(&fixture, 0, &memory);
+        serve(&fixture, 1 << 40, &memory);
         let changes = [change([]), change([(0, memory.clone())])];
         let (saved, stats) = save(&fixture, &fixture.open(), &parent, changes).await;
         assert!(stats.uploaded_bytes > MIB, "{stats:?}");
         assert_starts_with(&fixture, &saved[1], &memory).await;
+    }
+}
+
+#[tokio::test]
+async fn a_snapshot_does_not_fail_because_the_search_cannot_read_the_store() {
+    let (fixture, file) = (Fixture::local_dir(), random_bytes(0, 64 * PAGE));
+    let parent = [fixture.put(&file).await, ImageRef::zeros(MIB)];
+    serve(&fixture, 0, &file);
+    let (store, spy) = fixture.open_spied();
+    spy.inject(Fault::Fail(ErrorKind::PermissionDenied), 1);
+    let (saved, _) =
+        save(&fixture, &store, &parent, [change([]), change([(0, file.clone())])]).await;
+    assert_eq!((spy.counts().faults, spy.counts().gets), (1, 0));
+    assert_starts_with(&fixture, &saved[1], &file).await;
+}
+
+#[tokio::test]
+async fn a_restore_fetches_at_most_four_times_the_memory_that_it_reads() {
+    for step in [1, 4, 8, 16] {
+        let (fixture, file) = (Fixture::local_dir(), random_bytes(0, 512 * PAGE));
+        let cached = Vec::from_iter(file.chunks(PAGE).step_by(step)).concat();
+        let changes = [change([(0, file)]), change([(0, cached.clone())])];
+        let (saved, stats) = save(&fixture, &fixture.open(), &blank(), changes).await;
+        assert_eq!(stats.uploaded_bytes < 2 * MIB + 2 * PAGE_SIZE, step <= 4, "{stats:?}");
+
+        let ((store, spy), len) = (fixture.open_spied(), cached.len() as u64);
+        let memory = store.image(saved[1].clone(), fixture.keyring());
+        assert!(memory.read(0, len).await.unwrap() == cached);
+        assert!(spy.counts().got_bytes < 4 * len + PAGE_SIZE, "{:?}", spy.counts());
     }
 }
 

@@ -21,6 +21,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use coppice_proto::cluster::{Assignment, Class, Images};
+use coppice_storage::PageHints;
 use nix::{sys::stat::Mode, unistd::mkfifo};
 use parking_lot::Mutex;
 use prost::Message;
@@ -156,6 +157,7 @@ impl VmDir {
         base::mark_start(&self.path)?;
         File::create(&devices)?;
         File::create(&changes)?.set_len(memory_bytes)?;
+        PageHints::beside(&self.layers()).create()?;
         mkfifo(&console, Mode::S_IRUSR | Mode::S_IWUSR)?;
         [devices, changes, console].iter().try_for_each(|file| Ok(chown(file, Some(uid), None)?))
     }
