@@ -53,8 +53,7 @@ impl Ledger {
 impl Placement {
     /// The images that a VMM which this placement launched reads for as long as it lives.
     fn mapped(&self) -> Vec<Images> {
-        let template = self.template_memory.clone().map(|disk| Images { disk, machine: None });
-        [self.origin.clone()].into_iter().chain(template).collect()
+        [self.origin.clone()].into_iter().chain(self.template_root()).collect()
     }
 }
 

@@ -5,9 +5,10 @@
 //! image for as long as it lives, so the placement holds it even if the template is deleted.
 
 use bytes::Bytes;
+use coppice_proto::cluster::Images;
 
 use super::{Ledger, query::class};
-use crate::stored::{Flavor, Sandbox, start::Cause};
+use crate::stored::{Flavor, Placement, Sandbox, start::Cause};
 
 impl Ledger {
     pub(super) fn template_memory(
@@ -27,5 +28,13 @@ impl Ledger {
             size: sandbox.size,
         };
         Some(self.warm.get(&flavor.key())?.images.machine?.memory)
+    }
+}
+
+impl Placement {
+    /// The template's memory image as a root. The collector treats all images alike, so a lone one
+    /// takes the place of a disk.
+    pub(super) fn template_root(&self) -> Option<Images> {
+        Some(Images { disk: self.template_memory.clone()?, machine: None })
     }
 }

@@ -62,8 +62,7 @@ impl Ledger {
                 roots.uploads.extend(capture.map(|capture| capture.capture_ids.upload.clone()));
                 let placed = sandbox.placement().into_iter();
                 let read = placed.flat_map(|it| it.previous_head.iter().chain([&it.origin]));
-                let template = sandbox.placement().and_then(|it| it.template_memory.clone());
-                let template = template.map(|disk| Images { disk, machine: None });
+                let template = sandbox.placement().and_then(|it| it.template_root());
                 let read = read.chain(&template).chain(sandbox.standby_roots());
                 let held = read.filter(|it| **it != sandbox.head).chain([&sandbox.head]);
                 let held =

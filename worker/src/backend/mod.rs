@@ -127,6 +127,8 @@ impl HostBackend for LinuxBackend {
     }
 
     async fn discard(&self, placement: &PlacementId) {
+        // A suspend is answered before this, and its caller may count on the memory for a start.
+        let _ending = self.host.memory.mark_ending();
         self.dir(placement).discard(&self.host).await;
     }
 }

@@ -40,7 +40,7 @@ impl RunningVm for Vm {
     async fn capture(&mut self, assignment: &Assignment, upload: &UploadId) -> Result<Upload> {
         let (head, keys) = (Snapshot::head_of(assignment)?, Keys::decode(&assignment.keys)?);
         let upload = keys.upload(&self.host().store, upload)?;
-        self.add_keys_if_pooled(&keys).await?;
+        self.add_keys_if_claimed(&keys).await?;
         let diff = self.capture().await?;
         Ok(Box::pin(async move { diff.upload(&head, upload).await }))
     }

@@ -17,14 +17,15 @@ pub fn has_room(memory: Memory) -> bool {
 
 pub struct HostStandby {
     vm: Box<Vm>,
-    _reclaimable: Reclaimable,
+    /// Absent once the VM is handed over, since the worker can then no longer drop it.
+    reclaimable: Option<Reclaimable>,
 }
 
 impl HostStandby {
     /// Takes a VM whose last capture has been committed.
     pub fn new(vm: Box<Vm>, reclaimable: Reclaimable) -> Result<Self> {
         ensure!(vm.dir().last_disk_write().is_none(), "its disk has changed since its snapshot");
-        Ok(Self { vm, _reclaimable: reclaimable })
+        Ok(Self { vm, reclaimable: Some(reclaimable) })
     }
 
     pub fn into_vm(self) -> Box<Vm> {
@@ -35,7 +36,9 @@ impl HostStandby {
 #[async_trait]
 impl StandbyVm for HostStandby {
     fn hand_over(&mut self, to: &PlacementId) -> Result<()> {
-        self.vm.dir().hand_over(to)
+        self.vm.dir().hand_over(to)?;
+        drop(self.reclaimable.take());
+        Ok(())
     }
 
     async fn ended(&self) {

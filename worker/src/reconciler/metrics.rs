@@ -38,7 +38,7 @@ static EVICTIONS: Counter<2> = Counter::new(
 static OOM_KILLS: Counter<0> =
     Counter::new("coppice_worker_oom_kills", "Sandboxes killed by the host's OOM killer", []);
 static STANDBYS_KEPT: Counter<0> =
-    Counter::new("coppice_worker_standby_kept", "VMs kept on standby after a suspend", []);
+    Counter::new("coppice_worker_standby_kept", "VMs put on standby after a suspend", []);
 static STANDBY_HITS: Counter<0> =
     Counter::new("coppice_worker_standby_hits", "Resumes that a standby VM served", []);
 static STANDBY_DROPS: Counter<1> =

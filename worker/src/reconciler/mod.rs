@@ -85,7 +85,7 @@ impl Reconciler {
             biased;
             Err(error) = self.follow_assignments() => error,
             revoked = renew => revoked.into(),
-            never = standby::trim(&**backend, table) => match never {},
+            never = standby::trim(&**backend, table, standby::limit(info)) => match never {},
             never = evictor.run(table) => match never {},
         };
         if error.is::<Revoked>() {

@@ -1,6 +1,7 @@
 //! The sandboxes that this worker holds, kept in step with the scheduler's assignments.
 
 use std::{
+    cmp::Reverse,
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
 };
@@ -65,9 +66,9 @@ impl Inner {
         Some(removal.cleared)
     }
 
-    /// Puts the sandbox's placement on standby if it has this epoch, unless it is already. Returns
-    /// whether the sandbox then has a standby of this epoch.
-    fn stand_by(&mut self, id: &SandboxId, epoch: Epoch, head: Option<Images>) -> bool {
+    /// Returns whether the sandbox has a standby VM of this epoch. If its placement of that epoch
+    /// has not been released yet, this first releases it to standby.
+    fn ensure_standby(&mut self, id: &SandboxId, epoch: Epoch, head: Option<Images>) -> bool {
         if self.sandboxes.get(id).is_some_and(|handle| handle.epoch() == epoch)
             && let Some(handle) = self.sandboxes.remove(id)
         {
@@ -79,7 +80,7 @@ impl Inner {
     /// Has the standby VM that a start names handed over to it.
     fn claim(&mut self, id: &SandboxId, start: &Assignment) -> Option<Claim> {
         // If the resume closely followed the suspend, this is the first news of either.
-        if !self.stand_by(id, Epoch(start.claimed_standby?), start.head.clone()) {
+        if !self.ensure_standby(id, Epoch(start.claimed_standby?), start.head.clone()) {
             return None;
         }
         let standby = self.standbys.remove(id)?;
@@ -124,7 +125,7 @@ impl SandboxTable {
     fn keep_standby(&self, inner: &mut Inner, standby: Standby) -> Option<SandboxId> {
         let Standby { sandbox, epoch, head } = standby;
         let id: SandboxId = sandbox.parse().ok()?;
-        if !self.context.lease.is_shutting_down() && inner.stand_by(&id, Epoch(epoch), head) {
+        if !self.context.lease.is_shutting_down() && inner.ensure_standby(&id, Epoch(epoch), head) {
             self.standby_added.notify_one();
             return Some(id);
         }
@@ -136,23 +137,31 @@ impl SandboxTable {
         None
     }
 
-    /// Ends up to `count` standby VMs, the oldest first. Each token is cancelled once one is gone.
+    /// Ends up to `count` standby VMs, each the oldest of the tenant that has the most. So no
+    /// tenant can push out the others'. Each token is cancelled once one is gone.
     pub fn end_standbys(&self, count: usize, reason: DropReason) -> Vec<CancellationToken> {
         let inner = &mut *self.inner.lock();
-        let mut by_age =
-            Vec::from_iter(inner.standbys.iter().map(|(id, it)| (it.since, id.clone())));
-        by_age.sort();
-        by_age.iter().take(count).filter_map(|(_, id)| inner.end_standby(id, reason)).collect()
+        let mut newest_first = Vec::from_iter(&inner.standbys);
+        newest_first.sort_by_key(|(_, standby)| Reverse(standby.since));
+        let (mut counts, mut victims) = (BTreeMap::<&str, usize>::new(), Vec::new());
+        for (id, standby) in newest_first {
+            let place_in_tenant = counts.entry(&standby.tenant).or_default();
+            *place_in_tenant += 1;
+            victims.push((Reverse(*place_in_tenant), standby.since, id.clone()));
+        }
+        victims.sort();
+        victims.iter().take(count).filter_map(|(.., id)| inner.end_standby(id, reason)).collect()
     }
 
-    /// Returns as soon as there is a standby VM. It forgets those that have ended by themselves.
-    pub async fn wait_for_a_standby(&self) {
+    /// Returns the number of standby VMs as soon as there is one. It forgets those that have ended
+    /// by themselves.
+    pub async fn wait_for_standbys(&self) -> usize {
         loop {
             {
                 let standbys = &mut self.inner.lock().standbys;
                 standbys.retain(|_, standby| !standby.removal.cleared.is_cancelled());
                 if !standbys.is_empty() {
-                    return;
+                    return standbys.len();
                 }
             }
             self.standby_added.notified().await;

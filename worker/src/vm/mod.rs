@@ -194,8 +194,8 @@ impl Vm {
     }
 
     /// The pager attached a pooled VM with the pool's keys, which do not open the sandbox's own
-    /// snapshots. This gives it the sandbox's keys, and does nothing for any other VM.
-    pub async fn add_keys_if_pooled(&self, keys: &Keys) -> Result<()> {
+    /// snapshots. This gives the sandbox's keys to a VM that was claimed from a pool or standby.
+    pub async fn add_keys_if_claimed(&self, keys: &Keys) -> Result<()> {
         if self.liveness.name != self.id.dir.name() {
             self.liveness.pager.client.add_keys(&self.liveness.name, &keys.to_vec()).await?;
         }

@@ -93,6 +93,8 @@ pub struct MemoryMonitor {
     admission: Admission,
     /// Has one more owner for each [`Reclaimable`].
     reclaimable: Arc<()>,
+    /// Has one more owner for each VM that is being removed.
+    ending: Arc<()>,
 }
 
 /// Marks memory that can be freed without evicting a sandbox, such as a pooled VM's. While any
@@ -103,8 +105,8 @@ pub struct Reclaimable {
 
 impl MemoryMonitor {
     pub fn new(meter: Meter) -> Self {
-        let (pressure, changed, admission, reclaimable) = Default::default();
-        Self { meter, pressure, changed, admission, reclaimable }
+        let (pressure, changed, admission, reclaimable, ending) = Default::default();
+        Self { meter, pressure, changed, admission, reclaimable, ending }
     }
 
     /// Takes a fresh measurement, and updates the pressure from it.
@@ -145,6 +147,12 @@ impl MemoryMonitor {
         Reclaimable { _counted: self.reclaimable.clone() }
     }
 
+    /// Marks a VM that is being removed. Starts wait for its memory. Evictions do not, or steady
+    /// deletes would put them off for ever.
+    pub fn mark_ending(&self) -> Arc<()> {
+        self.ending.clone()
+    }
+
     fn can_be_freed(&self) -> bool {
         Arc::strong_count(&self.reclaimable) > 1
     }
@@ -164,7 +172,8 @@ impl MemoryMonitor {
 
     /// Sets memory aside for the start of a VM, or fails with `no_capacity`.
     pub async fn admit(&self, guest_mib: u32) -> coppice_proto::Result<impl Drop> {
-        self.admission.admit(guest_mib, || self.measure(), || self.can_be_freed()).await
+        let may_be_freed = || self.can_be_freed() || Arc::strong_count(&self.ending) > 1;
+        self.admission.admit(guest_mib, || self.measure(), may_be_freed).await
     }
 }
 

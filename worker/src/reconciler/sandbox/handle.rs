@@ -192,7 +192,7 @@ impl Handle {
     /// As [`Self::release`], for a suspend that was committed as `head`. The VM stays on standby if
     /// it is exactly that snapshot.
     pub fn release_to_standby(self, head: Images) -> StandbyHandle {
-        let (standby, keep) = StandbyHandle::new(self.removal.clone(), self.epoch(), head);
+        let (standby, keep) = StandbyHandle::new(self.removal, &self.assignments.borrow(), head);
         _ = self.keep.send(keep);
         self.released.cancel();
         standby

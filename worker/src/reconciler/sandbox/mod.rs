@@ -43,7 +43,7 @@ use super::{
     backend::{RunningVm, StandbyVm, VmSlot},
     context::Context,
     metrics,
-    standby::{Claim, DropReason, Keep, Standby},
+    standby::{Claim, DropReason, Keep, StandbyTask},
 };
 use crate::{
     error::{ExitCause, OutOfMemory, explain},
@@ -477,12 +477,12 @@ impl Sandbox {
         };
         let head = self.uncommitted.and_then(|captured| captured.images);
         let suspended = Assignment { head, ..self.assignment };
-        let standby = Standby { context: self.context, suspended, removal: self.removal };
+        let standby = StandbyTask { context: self.context, suspended, removal: self.removal };
         standby.run(vm, interrupted, keep).await;
     }
 
-    /// Whether the VM has stayed paused since a suspend uploaded it. Whatever lets it run again
-    /// takes `uncommitted` first.
+    /// Whether the VM has stayed paused since a suspend uploaded it. It can run again only after
+    /// [`Self::converge`], which clears `uncommitted`.
     fn is_saved_and_paused(&self) -> bool {
         self.is_suspending() && self.uncommitted.is_some() && self.vm.live().is_some()
     }

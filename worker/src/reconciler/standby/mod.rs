@@ -23,7 +23,7 @@ use std::{convert::Infallible, future::pending, pin::pin, sync::Arc, time::Durat
 use anyhow::{Context as _, Result};
 use coppice_proto::{
     Epoch,
-    cluster::{Assignment, Empty, Heartbeat, Images, sandbox_report::Payload},
+    cluster::{Assignment, Empty, Heartbeat, Images, Size, WorkerInfo, sandbox_report::Payload},
 };
 use futures::{
     FutureExt,
@@ -32,7 +32,7 @@ use futures::{
 use parking_lot::Mutex;
 use tokio::{
     sync::oneshot,
-    time::{Instant, sleep},
+    time::{Instant, sleep, timeout},
 };
 use tokio_util::sync::CancellationToken;
 
@@ -46,6 +46,12 @@ use super::{
 use crate::placement::PlacementId;
 
 const TRIM_INTERVAL: Duration = Duration::from_millis(100);
+/// A resume, a delete and evictions may all be waiting for a VM that is being put on standby.
+const ENTER_TIMEOUT: Duration = Duration::from_secs(10);
+/// One slow removal holds up the next ones for no longer than this.
+const END_TIMEOUT: Duration = Duration::from_secs(1);
+/// Even the smallest worker may keep this many standby VMs.
+const LOWEST_LIMIT: usize = 16;
 
 /// Delivers a standby VM once it has been handed over, or closes if it is dropped.
 pub type Claim = oneshot::Receiver<Box<dyn StandbyVm>>;
@@ -55,6 +61,8 @@ pub type Claim = oneshot::Receiver<Box<dyn StandbyVm>>;
 pub enum DropReason {
     Expired,
     Memory,
+    /// The worker had more than its [`limit`].
+    Limit,
     /// The scheduler ended it, as for a delete, a drain or a resume elsewhere.
     Released,
     Shutdown,
@@ -63,13 +71,14 @@ pub enum DropReason {
 }
 
 impl DropReason {
-    pub const ALL: [Self; 5] =
-        [Self::Expired, Self::Memory, Self::Released, Self::Shutdown, Self::Failed];
+    pub const ALL: [Self; 6] =
+        [Self::Expired, Self::Memory, Self::Limit, Self::Released, Self::Shutdown, Self::Failed];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Expired => "expired",
             Self::Memory => "memory",
+            Self::Limit => "limit",
             Self::Released => "released",
             Self::Shutdown => "shutdown",
             Self::Failed => "failed",
@@ -80,6 +89,7 @@ impl DropReason {
 /// The table's handle to a standby VM.
 pub struct StandbyHandle {
     pub removal: Removal,
+    pub tenant: String,
     pub epoch: Epoch,
     pub since: Instant,
     order: oneshot::Sender<Order>,
@@ -97,9 +107,10 @@ enum Order {
 }
 
 impl StandbyHandle {
-    pub fn new(removal: Removal, epoch: Epoch, head: Images) -> (Self, Keep) {
+    pub fn new(removal: Removal, of: &Assignment, head: Images) -> (Self, Keep) {
         let (sender, order) = oneshot::channel();
-        let handle = Self { removal, epoch, since: Instant::now(), order: sender };
+        let (tenant, epoch) = (of.tenant.clone(), Epoch(of.epoch));
+        let handle = Self { removal, tenant, epoch, since: Instant::now(), order: sender };
         (handle, Keep { head, order })
     }
 
@@ -117,19 +128,21 @@ impl StandbyHandle {
 }
 
 /// The last stage of a suspended placement's task.
-pub struct Standby {
+pub struct StandbyTask {
     pub context: Arc<Context>,
     /// The last assignment, with the snapshot that the VM last uploaded as its head.
     pub suspended: Assignment,
     pub removal: Removal,
 }
 
-impl Standby {
+impl StandbyTask {
     /// Keeps `vm` until it is handed over or dropped. `interrupted` says that calls were open.
     pub async fn run(self, vm: Option<Box<dyn RunningVm>>, interrupted: bool, keep: Keep) {
         let Keep { head, order } = keep;
         let vm = vm.filter(|_| self.suspended.head == Some(head));
-        let mut vm = match self.enter(vm, interrupted).await {
+        metrics::record_standby_kept();
+        let entered = timeout(ENTER_TIMEOUT, self.enter(vm, interrupted)).await;
+        let mut vm = match entered.context("it took too long").flatten() {
             Ok(vm) => vm,
             Err(error) => {
                 tracing::info!("its VM is not kept on standby: {error:#}");
@@ -169,7 +182,6 @@ impl Standby {
         let standby = vm.stand_by(&self.suspended, interrupted).await?;
         // Otherwise the fence could kill the VM in this placement's name, after a later one has it.
         self.context.fence.unregister(&self.removal.placement).await?;
-        metrics::record_standby_kept();
         Ok(standby)
     }
 
@@ -212,17 +224,27 @@ impl Standby {
     }
 }
 
-/// Ends standby VMs, the oldest first, while the machine has no room for them.
-pub async fn trim(backend: &dyn HostBackend, table: &SandboxTable) -> Infallible {
+/// How many standby VMs a worker keeps at most: as many as it would run of the default size. Each
+/// holds a namespace, threads and descriptors, however little memory it has.
+pub fn limit(worker: &WorkerInfo) -> usize {
+    let fit = worker.memory_mib / u64::from(Size::DEFAULT.memory_mib);
+    usize::try_from(fit).unwrap_or(usize::MAX).max(LOWEST_LIMIT)
+}
+
+/// Ends standby VMs while there are more than `limit`, or the machine has no room for them.
+pub async fn trim(backend: &dyn HostBackend, table: &SandboxTable, limit: usize) -> Infallible {
     let mut at_once = 1_usize;
     loop {
-        table.wait_for_a_standby().await;
-        if backend.has_room_for_standby() {
+        let surplus = table.wait_for_standbys().await.saturating_sub(limit);
+        if surplus > 0 {
+            table.end_standbys(surplus, DropReason::Limit);
+        } else if backend.has_room_for_standby() {
             at_once = 1;
             sleep(TRIM_INTERVAL).await;
         } else {
             let ending = table.end_standbys(at_once, DropReason::Memory);
-            join_all(ending.iter().map(CancellationToken::cancelled)).await;
+            _ = timeout(END_TIMEOUT, join_all(ending.iter().map(CancellationToken::cancelled)))
+                .await;
             // Guests may be growing faster than single VMs can be ended.
             at_once = at_once.saturating_mul(2);
         }

@@ -22,6 +22,7 @@ use crate::reconciler::{
 };
 
 const STANDBY_FOR: Duration = Duration::from_secs(300);
+const LIMIT: usize = 3;
 const VM_BYTES: u64 = 50 << 20;
 
 #[derive(Default)]
@@ -30,6 +31,7 @@ struct Machine {
     placements: Mutex<Vec<PlacementId>>,
     is_full: AtomicBool,
     claims_fail: AtomicBool,
+    is_pager_stuck: AtomicBool,
 }
 
 /// The machine, one of its slots or one of its VMs.
@@ -144,6 +146,9 @@ impl RunningVm for Fake {
 
     async fn stand_by(self: Box<Self>, _: &Assignment, _: bool) -> Result<Box<dyn StandbyVm>> {
         sleep(Duration::from_millis(20)).await;
+        if self.0.is_pager_stuck.load(Relaxed) {
+            pending::<()>().await;
+        }
         self.note("keep");
         Ok(self)
     }
@@ -285,7 +290,7 @@ impl Worker {
 
     async fn steps_in(&self, time: Duration) -> Vec<String> {
         let Reconciler { context, table, .. } = &self.reconciler;
-        _ = tokio::time::timeout(time, trim(&*context.backend, table)).await;
+        _ = tokio::time::timeout(time, trim(&*context.backend, table, LIMIT)).await;
         std::mem::take(&mut self.machine.steps.lock())
     }
 }
@@ -397,4 +402,25 @@ async fn the_oldest_standby_goes_first_when_memory_is_wanted() {
     worker.machine.is_full.store(true, Relaxed);
     assert!(!worker.reconciler.context.wants_standby());
     assert_eq!(worker.steps_in(Duration::from_secs(1)).await, ["discard sb1-1", "discard sb0-1"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_tenant_with_too_many_standbys_pushes_out_only_its_own() {
+    let (worker, mut steps) = (Worker::with_standby().await, Vec::new());
+    let greedy = |it| assign(Assignment { tenant: "greedy".into(), ..it });
+    for id in ["sb4", "sb3", "sb2"] {
+        for update in [greedy(start(id, 1, None)), greedy(suspend(id)), keep(id, "saved")] {
+            steps.extend(worker.apply([update]).await);
+        }
+    }
+    steps.retain(|step| step.starts_with("discard"));
+    assert_eq!(steps, ["discard sb4-1"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_resume_restores_if_the_vm_is_stuck_on_its_way_to_standby() {
+    let worker = Worker::suspending().await;
+    worker.machine.is_pager_stuck.store(true, Relaxed);
+    assert!(worker.apply([assign(start("sb1", 2, Some(1)))]).await.is_empty());
+    assert_eq!(worker.steps_in(ENTER_TIMEOUT).await, ["restore sb1-2", "discard sb1-1"]);
 }

@@ -13,12 +13,16 @@ use coppice_client::{
 use coppice_tests::{
     Dev, DevOptions, Guest, MemoryCgroup,
     host::{self, Process},
+    internet::ECHO_PORT,
     retry_request, scaled_timeout, until,
 };
+use nix::sys::signal::Signal;
 
 use crate::{
     egress::{A, allowing, echo},
-    fixtures::{Adder, MIB, MOUNT_RAM, Marks, assert_refused, random_bytes, read_until},
+    fixtures::{
+        Adder, DROP_CACHES, MIB, MOUNT_RAM, Marks, assert_refused, random_bytes, read_until,
+    },
     test_env::{MEMORY_MIB, TestEnv, catch_panic_and_hang},
 };
 
@@ -91,15 +95,14 @@ async fn a_resume_keeps_the_vm_and_looks_like_a_restore(t: &TestEnv) -> Result<(
         assert!(UNIX_EPOCH + Duration::from_secs(guest.sh("date +%s").await?.parse()?) > before);
         assert_eq!(guest.finish(&reader).await?.exit.exit_code, Some(1));
         // Nothing but the names that it had looked up leads from this address to a name.
-        t.open_echo_connection(&guest, &address).await?;
+        let greet = format!("head -c 5 </dev/tcp/{address}/{ECHO_PORT}");
+        assert_eq!(guest.sh(&greet).await?, "hello");
 
         marks.add(&guest).await?;
         stand_by(&guest).await?;
         api.set_network(&guest, &Network::default()).await?;
         wake(&guest, vmm).await?;
-        let connect =
-            format!("exec 3<>/dev/tcp/{} && read -r <&3", echo(&address).replace(':', "/"));
-        assert_ne!(guest.run(&connect).await?.exit_code, Some(0));
+        assert_eq!(guest.run(&greet).await?.stdout, "");
         assert_eq!(guest.record().await?.generation, 1);
 
         // Only a real restore shows that the snapshots of a woken VM are whole.
@@ -158,11 +161,15 @@ async fn collection_keeps_what_the_vm_maps_until_it_ends(t: &TestEnv) -> Result<
     with_standby(t, async {
         let source = t.sandbox().await?;
         let (marks, earlier) = (Marks::new(&source).await?, chunks());
+        // The file fills whole chunks. Once the guest has overwritten it, only its origin has them.
+        source.write("/root/old", &random_bytes(16 * MIB)).await?;
+        source.sh(DROP_CACHES).await?;
         let snapshot = source.snapshot().await?;
         let mapped = &chunks() - &earlier;
         let guest = t.restore(&snapshot).await?;
         t.api().delete_sandbox(&source).await?;
         t.api().delete_snapshot(&snapshot.id).await?;
+        guest.sh("dd if=/dev/zero of=/root/old bs=1M count=16 conv=notrunc,fsync").await?;
 
         // The chunk cache would hide a lost chunk from the guest, so look at the store itself.
         for _ in 0..2 {
@@ -211,10 +218,13 @@ async fn a_worker_killed_at_any_step_loses_and_leaks_nothing(t: &TestEnv) -> Res
                 stand_by(&guest).await?;
             }
             let call = async { if resumes { guest.resume().await } else { guest.suspend().await } };
+            let worker = t.process()?;
             let kill = async {
                 while !has_begun(&vm, &guest) {
                     tokio::task::yield_now().await;
                 }
+                // Some steps are shorter than the preparations for a kill.
+                worker.signal(Signal::SIGSTOP);
                 t.kill().await
             };
             // The call may or may not be answered.
