@@ -84,7 +84,7 @@ impl Inner {
             return None;
         }
         let standby = self.standbys.remove(id)?;
-        self.removing.push(standby.removal.clone());
+        self.removing.push(Removal { hands_over: true, ..standby.removal.clone() });
         Some(standby.hand_over(start))
     }
 }
@@ -265,9 +265,10 @@ impl SandboxTable {
         let mut inner = std::mem::take(&mut *self.inner.lock());
         inner.sandboxes.values().for_each(Handle::reject_requests);
         inner.tasks.shutdown().await;
-        let standbys = inner.standbys.values().map(|it| &it.removal);
-        let standbys = standbys.filter(|it| !it.cleared.is_cancelled());
-        join_all(standbys.map(|it| sandbox::remove(&self.context, &it.placement))).await;
+        // No later worker wants these VMs, so they must not wait for one to remove them.
+        let unwanted = inner.standbys.values().map(|it| &it.removal).chain(&inner.removing);
+        let unwanted = unwanted.filter(|it| !it.cleared.is_cancelled() && !it.hands_over);
+        join_all(unwanted.map(|it| sandbox::remove(&self.context, &it.placement))).await;
     }
 
     /// Ends every VM on the machine, known or not. Their disks stay, for an operator to look at.

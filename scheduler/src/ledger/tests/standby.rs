@@ -69,6 +69,26 @@ fn a_start_that_restores_after_all_maps_the_head() {
     assert!(harness.get("a").standby_roots().eq([&head]));
 }
 
+#[test]
+fn a_standby_keeps_the_templates_memory_that_its_vm_was_restored_over() {
+    let (mut harness, _) = Harness::with_standby("a");
+    let info = harness.ledger.hosts[HOME].worker.info.clone();
+    let guest_version = flavor(SIZE).guest_version;
+    harness.apply(Command::Register(WorkerInfo { guest_version, ..info })).unwrap();
+    harness.from_standby = false;
+    harness.resume("a", None).unwrap();
+    harness.succeed("a");
+    let template = harness.get("a").placement().unwrap().template_root().unwrap();
+    harness.from_standby = true;
+    for _ in 0..2 {
+        harness.suspend_fully("a");
+        assert!(harness.get("a").standby_roots().any(|it| *it == template));
+        harness.resume("a", None).unwrap();
+        harness.succeed("a");
+        assert!(harness.get("a").standby_roots().any(|it| *it == template));
+    }
+}
+
 /// A worker reported a claim and was killed. Its successor restored the sandbox before that report
 /// was committed.
 #[test]

@@ -42,12 +42,14 @@ pub struct Removal {
     pub halted: CancellationToken,
     /// Cancelled once nothing of it is left, or its VM has been handed over.
     pub cleared: CancellationToken,
+    /// Its VM is going to a later placement, which may be running it already.
+    pub hands_over: bool,
 }
 
 impl Removal {
     pub fn of(placement: PlacementId) -> Self {
         let cleared = CancellationToken::new();
-        Self { placement, halted: cleared.child_token(), cleared }
+        Self { placement, halted: cleared.child_token(), cleared, hands_over: false }
     }
 }
 

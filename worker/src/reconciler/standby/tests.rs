@@ -388,9 +388,14 @@ async fn a_standby_ends_on_release_expiry_and_the_workers_stop() {
     assert_eq!(worker.steps_in(STANDBY_FOR / 2).await, ["discard sb1-1"]);
     assert_eq!(worker.apply([assign(start("sb1", 2, Some(1)))]).await, ["restore sb1-2"]);
 
-    let worker = Worker::with_standby().await;
-    worker.reconciler.stop().await;
-    assert_eq!(*worker.machine.placements.lock(), []);
+    for is_being_removed in [false, true] {
+        let worker = Worker::with_standby().await;
+        if is_being_removed {
+            worker.reconciler.table.apply(release("sb1")).unwrap();
+        }
+        worker.reconciler.stop().await;
+        assert_eq!(*worker.machine.placements.lock(), []);
+    }
 }
 
 #[tokio::test(start_paused = true)]

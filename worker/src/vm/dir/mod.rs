@@ -293,7 +293,7 @@ impl VmDir {
     }
 
     async fn delete(&self) -> Result<()> {
-        // Remove the link first. After a crash its target then counts as unclaimed, and the next
+        // Remove the link first. After a crash its target then belongs to no sandbox, and the next
         // start removes it.
         unlink::remove(vec![self.path.clone(), self.path.with_file_name(self.pager_name())]).await
     }

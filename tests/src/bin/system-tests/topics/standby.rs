@@ -133,8 +133,11 @@ async fn a_rollback_a_drain_a_restart_and_a_delete_each_end_it(t: &TestEnv) -> R
         guest.resume().await?;
 
         // A new worker adopts a VM that was woken, and ends one that is on standby.
-        let (other, woken) = (t.sandbox().await?, stand_by(&guest).await?);
+        let woken = stand_by(&guest).await?;
+        // The pager's server is replaced meanwhile, which the VM must not notice.
+        t.pager_server()?.signal(Signal::SIGKILL);
         wake(&guest, woken).await?;
+        let other = t.sandbox().await?;
         stand_by(&other).await?;
         t.kill().await?;
         t.ensure_running().await?;
