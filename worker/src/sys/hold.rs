@@ -23,17 +23,17 @@ pub struct Hold {
 }
 
 impl Hold {
-    /// Starts tracing. The thread will stop at the first `mmap` after which `is_there` is true.
+    /// Starts tracing. The thread will stop at the first `mmap` after which `should_stop` is true.
     pub async fn after_mmap(
         process: &Process,
-        is_there: impl Fn() -> Result<bool> + Send + 'static,
+        should_stop: impl Fn() -> Result<bool> + Send + 'static,
     ) -> Result<Self> {
         let ((done, steps), (release, released)) = (unbounded_channel(), mpsc::channel());
         let mut hold = Self { process: Some(process.clone()), steps, release };
         let process = process.clone();
         // Only the thread that attached may make requests, and its exit ends the tracing.
         thread::Builder::new().name("tracer".into()).spawn(move || {
-            _ = done.send(trace(&process, is_there, &done, &released));
+            _ = done.send(trace(&process, should_stop, &done, &released));
         })?;
         hold.next_step().await.map(|()| hold)
     }
@@ -63,7 +63,7 @@ impl Drop for Hold {
 
 fn trace(
     process: &Process,
-    is_there: impl Fn() -> Result<bool>,
+    should_stop: impl Fn() -> Result<bool>,
     done: &UnboundedSender<Result<()>>,
     released: &mpsc::Receiver<()>,
 ) -> Result<()> {
@@ -83,7 +83,7 @@ fn trace(
     let is_mmap = || request(libc::PTRACE_PEEKUSER, libc::ORIG_RAX * 8, 0) == Ok(libc::SYS_mmap);
     loop {
         let signal = match stop {
-            Stop::SystemCall if is_mmap() && is_there()? => break,
+            Stop::SystemCall if is_mmap() && should_stop()? => break,
             Stop::SystemCall | Stop::Other => 0,
             Stop::Signal(signal) => signal,
         };

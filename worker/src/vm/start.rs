@@ -19,7 +19,6 @@ use tokio::{
     task::{spawn_blocking, yield_now},
     time::timeout,
 };
-use tokio_util::sync::CancellationToken;
 
 use super::{
     EgressAttachment, Identity, Liveness, RunState, Vm,
@@ -43,6 +42,9 @@ const START_TIMEOUT: Duration = Duration::from_secs(180);
 const MAX_OVERLAY_BYTES: u64 = 64 << 20;
 /// The longest that a restore waits to learn whether an overlay is possible.
 const COMPARE_TIMEOUT: Duration = Duration::from_secs(2);
+/// The longest that it waits for an overlay's pages. A restore without one can wait out a slow
+/// store, and reports one that is failing.
+const FILL_TIMEOUT: Duration = Duration::from_secs(30);
 
 static OVERLAYS: Counter<1> = Counter::new(
     "coppice_worker_overlays",
@@ -64,6 +66,11 @@ struct Difference {
     ranges: Vec<Range<u64>>,
 }
 
+/// The store or the pager did not supply an overlay, which is no fault of the VMM's.
+#[derive(Debug, thiserror::Error)]
+#[error("fetching the pages that differ from the template's")]
+struct Unavailable;
+
 /// What a start is asked for.
 struct Start<'a> {
     host: &'a Arc<Host>,
@@ -84,9 +91,7 @@ impl Vm {
         keys: &Keys,
         egress: Option<&EgressAttachment>,
     ) -> Result<Self> {
-        let start = Start { host, id, from, keys, egress };
-        let saved = Phase::Fetch.of(start.fetch()).await?;
-        start.launch(&saved, None).await
+        Start { host, id, from, keys, egress }.run(&[]).await
     }
 
     /// As [`Self::start`], but on the memory file of the image `template`, if that is not empty and
@@ -99,28 +104,32 @@ impl Vm {
         keys: &Keys,
         egress: &EgressAttachment,
     ) -> Result<Self> {
-        let start = Start { host, id, from, keys, egress: Some(egress) };
-        let (saved, difference) =
-            Phase::Fetch.of(join(start.fetch(), start.compare(template))).await;
-        let saved = saved?;
-        if let Some(difference) = difference {
-            match start.launch(&saved, Some(difference)).await {
-                Ok(vm) => {
-                    OVERLAYS.add(["written"], 1);
-                    return Ok(vm);
-                }
-                // A refusal or a timeout would only be repeated.
-                Err(error) if error.is::<coppice_proto::Error>() => return Err(error),
-                Err(error) => give_up_overlay(&error),
-            }
-            egress.disconnect().await;
-            start.id.dir.remove(host).await?;
-        }
-        start.launch(&saved, None).await
+        Start { host, id, from, keys, egress: Some(egress) }.run(template).await
     }
 }
 
 impl Start<'_> {
+    async fn run(&self, template: &[u8]) -> Result<Vm> {
+        let (saved, difference) = Phase::Fetch.of(join(self.fetch(), self.compare(template))).await;
+        let saved = saved?;
+        let _reservation = self.host.memory.admit(self.id.size.memory_mib).await?;
+        let (mut vm, mut launch) = self.spawn(&saved, difference).await?;
+        let loaded = self.load(&mut vm, &launch).await;
+        match loaded {
+            // The guest has not run yet. A refusal or a timeout would only be repeated.
+            Err(error) if launch.overlay.is_some() && !error.is::<coppice_proto::Error>() => {
+                give_up_overlay(&error);
+                OptionFuture::from(self.egress.map(EgressAttachment::disconnect)).await;
+                self.id.dir.remove(self.host).await?;
+                (vm, launch) = self.spawn(&saved, None).await?;
+                self.load(&mut vm, &launch).await?;
+            }
+            loaded => loaded?,
+        }
+        self.wake(&mut vm, &launch).await?;
+        Ok(vm)
+    }
+
     async fn fetch(&self) -> Result<Saved> {
         let Some(machine) = &self.from.machine else { return Ok(Saved::default()) };
         let nothing = ImageRef::zeros(0);
@@ -153,17 +162,17 @@ impl Start<'_> {
             let ranges = ranges.context("comparing the manifests")??;
             anyhow::Ok(ranges.map(|ranges| Difference { template, ranges }))
         };
-        let difference = compare.await.inspect_err(give_up_overlay).ok()?;
+        let difference = compare.await.context(Unavailable).inspect_err(give_up_overlay).ok()?;
         if difference.is_none() {
             OVERLAYS.add(["too_large"], 1);
         }
         difference
     }
 
-    async fn launch(&self, saved: &Saved, difference: Option<Difference>) -> Result<Vm> {
+    /// Prepares all that the VMM needs, and starts its process.
+    async fn spawn(&self, saved: &Saved, difference: Option<Difference>) -> Result<(Vm, Launch)> {
         let Self { host, id, from, keys, egress } = self;
         let Identity { dir, size, .. } = id;
-        let _reservation = host.memory.admit(size.memory_mib).await?;
         let slot = Phase::Slot.of(host.slots.take()).await?;
         let uid = slot.uid();
         dir.create(uid, size.memory_bytes())?;
@@ -176,9 +185,8 @@ impl Start<'_> {
             None => Some(host.cache.boot_files(&cache::log_step).await?),
         };
 
-        let own_memory = from.machine.as_ref().map(|machine| &machine.memory);
         let mut prefetch = saved.working_set.memory_ranges();
-        let (mut mapped, mut overlay) = (own_memory.cloned(), None);
+        let (mut mapped, mut overlay) = (from.machine.as_ref().map(|it| it.memory.clone()), None);
         if let Some(Difference { template, ranges }) = difference {
             // The kernel reads each page of the file before it lets the page be overwritten.
             prefetch = [&ranges[..], &prefetch[..]].concat();
@@ -187,7 +195,7 @@ impl Start<'_> {
                 memory_bytes: size.memory_bytes(),
                 ranges: ranges.into(),
                 content: dir.overlay(),
-                filled: CancellationToken::new(),
+                filled: Arc::default(),
             });
         }
 
@@ -243,52 +251,72 @@ impl Start<'_> {
 
         let (name, cgroup) = (dir.name().to_owned(), dir.cgroup());
         let liveness = Liveness { name, vmm, cgroup, console, pager };
-        let mut vm = Vm::new(host, id.clone(), slot, liveness, Some(from.disk.clone()));
-        let Vm { liveness, monitor, agent, .. } = &mut vm;
         if launch.boot.is_none() {
             let disk = saved.working_set.disk_ranges();
-            working_set::prefetch(liveness, &launch.memory, prefetch, disk);
+            working_set::prefetch(&liveness, &launch.memory, prefetch, disk);
         }
+        let mut vm = Vm::new(host, id.clone(), slot, liveness, Some(from.disk.clone()));
+        vm.lookups = lookups;
+        Ok((vm, launch))
+    }
+
+    /// Has the VMM restore or boot the guest.
+    async fn load(&self, vm: &mut Vm, launch: &Launch) -> Result<()> {
+        let Vm { liveness, monitor, .. } = vm;
         let fill = async {
-            let Some((overlay, memory)) = launch.overlay.as_ref().zip(own_memory) else {
+            let Some((overlay, machine)) = launch.overlay.as_ref().zip(self.from.machine.as_ref())
+            else {
                 return Ok(());
             };
-            fill(overlay, memory, keys, &liveness.pager.client).await
+            let filled = fill(overlay, &machine.memory, self.keys, &liveness.pager.client).await;
+            filled.context(Unavailable)
         };
-        let first_steps = async {
-            try_join(fill, Phase::Load.of(monitor.start(&launch))).await?;
-            if let Some(Overlay { content, .. }) = launch.overlay.clone() {
-                // After a failure it goes with the directory.
-                spawn_blocking(move || fs::remove_file(content));
-            }
+        let load = try_join(fill, Phase::Load.of(monitor.start(launch)));
+        liveness.with_timeout(START_TIMEOUT, load).await?;
+        if let Some(Overlay { content, .. }) = launch.overlay.clone() {
+            OVERLAYS.add(["written"], 1);
+            // After a failure it goes with the directory.
+            spawn_blocking(move || fs::remove_file(content));
+        }
+        Ok(())
+    }
+
+    /// Waits until the guest takes commands.
+    async fn wake(&self, vm: &mut Vm, launch: &Launch) -> Result<()> {
+        let Vm { liveness, monitor, agent, .. } = &mut *vm;
+        let steps = async {
             // A disk that is still being built gets no egress root CA yet, because the image's own
             // CAs must be there first.
-            let is_unfinished = egress.is_none() && launch.boot.is_some();
-            let root = if is_unfinished { String::new() } else { host.gateway.root().await? };
-            let wake = Phase::Wake.of(agent.activate(&id.hostname, Some(&root)));
-            try_join(wake, monitor.finish_start(&launch)).await
+            let is_unfinished = self.egress.is_none() && launch.boot.is_some();
+            let root = if is_unfinished { String::new() } else { self.host.gateway.root().await? };
+            let wake = Phase::Wake.of(agent.activate(&self.id.hostname, Some(&root)));
+            try_join(wake, monitor.finish_start(launch)).await
         };
-        liveness.with_timeout(START_TIMEOUT, first_steps).await?;
-        (vm.run_state, vm.lookups) = (RunState::Running, lookups);
+        liveness.with_timeout(START_TIMEOUT, steps).await?;
+        vm.run_state = RunState::Running;
         if launch.boot.is_none() {
-            // Every page of an overlay looks touched, so the snapshot's own record is the better.
-            let kept = launch.overlay.map(|_| saved.working_set.memory_ranges());
-            vm.recording = Some(Recording::start(&vm.liveness, kept));
+            let written = launch.overlay.as_ref().map(|overlay| overlay.ranges.clone());
+            vm.recording = Some(Recording::start(&vm.liveness, written.unwrap_or_default()));
         }
-        Ok(vm)
+        Ok(())
     }
 }
 
 /// The pager reads the overlay's pages, since it has the chunk cache.
 async fn fill(overlay: &Overlay, memory: &ImageRef, keys: &Keys, pager: &Pager) -> Result<()> {
     File::create_new(&overlay.content)?;
-    let copied = pager.copy(memory, &keys.to_vec(), &overlay.ranges, &overlay.content).await;
-    copied.context("fetching the pages that differ")?;
-    overlay.filled.cancel();
+    let keys = keys.to_vec();
+    timeout(FILL_TIMEOUT, pager.copy(memory, &keys, &overlay.ranges, &overlay.content)).await??;
+    _ = overlay.filled.set(());
     Ok(())
 }
 
 fn give_up_overlay(error: &anyhow::Error) {
-    tracing::warn!("restoring without its template's memory: {error:#}");
-    OVERLAYS.add(["failed"], 1);
+    if error.is::<Unavailable>() {
+        tracing::info!("restoring without an overlay: {error:#}");
+        OVERLAYS.add(["unavailable"], 1);
+    } else {
+        tracing::warn!("the VMM did not take an overlay, so it is restored without: {error:#}");
+        OVERLAYS.add(["failed"], 1);
+    }
 }

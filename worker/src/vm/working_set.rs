@@ -1,6 +1,6 @@
 //! What a guest reads just after a restore, which the next restore fetches ahead.
 
-use std::{collections::HashSet, fs::File, ops::Range, path::Path, time::Duration};
+use std::{collections::HashSet, fs::File, ops::Range, path::Path, sync::Arc, time::Duration};
 
 use prost::Message;
 use tokio::task::spawn_blocking;
@@ -92,8 +92,8 @@ pub struct Recording {
 }
 
 impl Recording {
-    /// If `memory` is given, it is kept in place of the pages that the guest touches.
-    pub fn start(vm: &Liveness, memory: Option<Vec<Range<u64>>>) -> Self {
+    /// The pages of an `overlay` all look touched from the start, so they are recorded last.
+    pub fn start(vm: &Liveness, overlay: Arc<[Range<u64>]>) -> Self {
         let (vmm, pager, name) = (vm.vmm.clone(), vm.pager.client.clone(), vm.name.clone());
         let cut_short = CancellationToken::new();
         let is_wanted = cut_short.clone();
@@ -101,15 +101,14 @@ impl Recording {
             let mut touched = FirstTouches::default();
             for wait in WAITS_MS.map(Duration::from_millis) {
                 let is_last = tokio::time::timeout(wait, is_wanted.cancelled()).await.is_ok();
-                if memory.is_none() {
-                    touched.add(touched_by(vmm.clone()).await?);
-                }
+                touched.add(&touched_by(vmm.clone()).await?, &overlay);
                 if is_last {
                     break;
                 }
             }
+            touched.add(&overlay, &[]);
             let disk = pager.first_reads(&name).await.unwrap_or_default();
-            Some(WorkingSet::new(&memory.unwrap_or(touched.ranges), &disk))
+            Some(WorkingSet::new(&touched.ranges, &disk))
         });
         Self { cut_short, result: AbortOnDropHandle::new(result) }
     }
@@ -133,8 +132,14 @@ struct FirstTouches {
 }
 
 impl FirstTouches {
-    fn add(&mut self, touched: Vec<Range<u64>>) {
-        for page in touched.into_iter().flat_map(|range| range.step_by(PAGE_BYTES)) {
+    /// Leaves out the pages of `except`, which is sorted.
+    fn add(&mut self, touched: &[Range<u64>], except: &[Range<u64>]) {
+        let is_wanted = |page: &u64| {
+            let next = except.partition_point(|range| range.end <= *page);
+            except.get(next).is_none_or(|range| !range.contains(page))
+        };
+        let pages = touched.iter().flat_map(|range| range.clone().step_by(PAGE_BYTES));
+        for page in pages.filter(is_wanted) {
             if self.seen.len() == MAX_BYTES / PAGE_BYTES {
                 return;
             }
@@ -170,10 +175,18 @@ mod tests {
     }
 
     #[test]
+    fn an_overlays_pages_can_be_kept_for_last() {
+        let (mut touched, overlay) = (FirstTouches::default(), [0..4096, 12288..16384]);
+        touched.add(&[0..8192, 12288..20480], &overlay);
+        touched.add(&overlay, &[]);
+        assert_eq!(touched.ranges, [4096..8192, 16384..20480, 0..4096, 12288..16384]);
+    }
+
+    #[test]
     fn the_pages_touched_first_come_first_and_survive_the_limit() {
         let (mut touched, high) = (FirstTouches::default(), 1 << 32..(1 << 32) + 4096);
-        touched.add(vec![8192..12288, high.clone()]);
-        touched.add(vec![0..1 << 30, high.clone()]);
+        touched.add(&[8192..12288, high.clone()], &[]);
+        touched.add(&[0..1 << 30, high.clone()], &[]);
         assert_eq!(touched.ranges, [8192..12288, high, 0..8192, 12288..MAX_BYTES as u64 - 4096]);
     }
 }

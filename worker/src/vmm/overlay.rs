@@ -9,7 +9,7 @@
 //!   VMM has mapped all of the memory, and touched none of it, is checked first.
 //! - The guest runs only on a later request. If the worker dies or a step fails, none is made.
 //! - Later saves are relative to the snapshot. Firecracker's dirty log starts empty, and a page
-//!   that is not private still has the snapshot's content.
+//!   that is not private still has the snapshot's content, or is free.
 
 use std::{
     fs::File, ops::Range, os::unix::fs::FileExt, path::PathBuf, pin::pin, sync::Arc, time::Duration,
@@ -19,8 +19,7 @@ use anyhow::{Context, Result, bail, ensure};
 use coppice_telemetry::Phase;
 use futures::future::try_join_all;
 use parking_lot::Mutex;
-use tokio::task::spawn_blocking;
-use tokio_util::sync::CancellationToken;
+use tokio::{sync::SetOnce, task::spawn_blocking};
 
 use super::{MemoryMap, page_diff::PageDiff, pagemap::Run};
 use crate::sys::{hold::Hold, process::Process};
@@ -33,12 +32,12 @@ const POLL_INTERVAL: Duration = Duration::from_micros(500);
 #[derive(Clone, Debug)]
 pub struct Overlay {
     pub memory_bytes: u64,
-    /// Whole pages, with no overlap.
+    /// Whole pages, in order and with no overlap.
     pub ranges: Arc<[Range<u64>]>,
     /// A file with the content of `ranges`, end to end.
     pub content: PathBuf,
-    /// Cancelled once that file is complete. It is filled while the VMM starts.
-    pub filled: CancellationToken,
+    /// Set once that file is complete. It is filled while the VMM starts.
+    pub filled: Arc<SetOnce<()>>,
 }
 
 /// Part of an overlay: where it goes, and where it is in [`Overlay::content`].
@@ -94,7 +93,7 @@ impl Overlay {
         let touched = spawn_blocking(move || map.touched()).await??;
         ensure!(touched.is_empty(), "the VMM has already used the guest's memory");
 
-        self.filled.cancelled().await;
+        self.filled.wait().await;
         let shared = Arc::new((File::open(&self.content)?, memory, Mutex::default()));
         let writers = pieces.chunks(pieces.len().div_ceil(WRITERS).max(1)).map(|pieces| {
             let (shared, pieces) = (shared.clone(), pieces.to_vec());
@@ -200,7 +199,7 @@ os.read(0, 1)
 
         let vmm = Process::open(child.id().unwrap().cast_signed()).unwrap();
         let ranges = RANGES.map(|range| range.start as u64..range.end as u64).into();
-        let filled = CancellationToken::new();
+        let filled = Arc::default();
         let overlay = Overlay { memory_bytes: BYTES as u64, ranges, content, filled };
         Fixture { dir, child, vmm, overlay, snapshot }
     }
@@ -225,7 +224,7 @@ os.read(0, 1)
     async fn a_held_process_sees_the_snapshot_from_its_first_read() {
         let Fixture { dir, mut child, vmm, overlay, snapshot } = fixture().await;
         let (template, mut seen) = (fs::read(dir.path().join("memory")).unwrap(), vec![0; BYTES]);
-        overlay.filled.cancel();
+        overlay.filled.set(()).unwrap();
         let mut saved =
             overlay.write_during(&vmm, load(&mut child, b'-', &mut seen)).await.unwrap();
         assert!(seen == snapshot);
@@ -243,7 +242,7 @@ os.read(0, 1)
     #[tokio::test]
     async fn a_process_that_waits_is_written_once_it_has_mapped_all() {
         let Fixture { mut child, vmm, overlay, snapshot, dir: _dir } = fixture().await;
-        overlay.filled.cancel();
+        overlay.filled.set(()).unwrap();
         tokio::try_join!(overlay.write_once_mapped(&vmm), ask(&mut child, b'w')).unwrap();
         let mut seen = vec![0; BYTES];
         load(&mut child, b'-', &mut seen).await.unwrap();
@@ -253,7 +252,7 @@ os.read(0, 1)
     #[tokio::test]
     async fn a_process_that_has_touched_its_memory_is_killed() {
         let Fixture { mut child, vmm, overlay, dir: _dir, .. } = fixture().await;
-        overlay.filled.cancel();
+        overlay.filled.set(()).unwrap();
         let written = overlay.write_during(&vmm, load(&mut child, b't', &mut [0])).await;
         assert!(written.err().unwrap().to_string().contains("already used"));
         assert_killed_before_printing(child).await;
@@ -263,7 +262,7 @@ os.read(0, 1)
     async fn content_that_is_cut_short_never_lets_the_process_go_on() {
         let Fixture { mut child, vmm, overlay, dir: _dir, .. } = fixture().await;
         fs::write(&overlay.content, [0; 8192]).unwrap();
-        overlay.filled.cancel();
+        overlay.filled.set(()).unwrap();
         assert!(overlay.write_during(&vmm, load(&mut child, b'-', &mut [0])).await.is_err());
         assert_killed_before_printing(child).await;
     }

@@ -174,7 +174,14 @@ impl OnDemand {
 
     async fn close(&self) -> Result<()> {
         match self.cluster.lock().await.take() {
-            Some(Ok(cluster)) => cluster.dev.close().await,
+            Some(Ok(cluster)) => {
+                let log = std::fs::read(cluster.dev.log());
+                cluster.dev.close().await?;
+                // The restore that follows a failed overlay hides that failure from every test.
+                let log = String::from_utf8_lossy(&log?).into_owned();
+                let failed = log.lines().find(|line| line.contains("did not take an overlay"));
+                failed.map_or(Ok(()), |line| Err(anyhow!("{line}")))
+            }
             _ => Ok(()),
         }
     }
