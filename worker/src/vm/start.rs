@@ -155,6 +155,7 @@ impl Start<'_> {
     async fn compare(&self, template: &[u8]) -> Option<Difference> {
         let machine = self.from.machine.as_ref().filter(|_| !template.is_empty())?;
         let compare = async {
+            ensure!(self.host.pager.get().await?.client.is_held(), "the pager is too old");
             let template = ImageRef::from_bytes(template)?;
             let [own, other] = [&machine.memory, &template]
                 .map(|image| self.host.store.image(image.clone(), self.keys.ring()));
@@ -207,6 +208,7 @@ impl Start<'_> {
             disk: from.disk.clone(),
             layers: dir.layers(),
             keys: keys.to_vec(),
+            // The download starts now. Pages can be pushed only once the file has been opened.
             prefetch: prefetch.clone(),
         }));
         let limits = Limits {

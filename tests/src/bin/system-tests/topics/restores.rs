@@ -23,6 +23,8 @@ pub const OUTGROW_OVERLAY: &str =
 const CHECK_LARGE: &str = "python3 -c \"f = open('/ram/large', 'rb')
 assert all(f.read(4096) == b'%4096d' % n for n in range(18000))\"";
 
+const SCRATCH_DIGEST: &str = "cksum /dev/shm/scratch";
+
 /// The inode of the memory file that the guest's VMM maps.
 fn memory_file(guest: &Guest) -> Result<u64> {
     Ok(fs::metadata(guest.vm()?.vmm()?.path("root/memory"))?.ino())
@@ -44,9 +46,13 @@ async fn memory_is_whole_through_resumes_on_the_templates_file_and_on_its_own(
     let (adder, mut marks) = (Adder::start(&guest, 0).await?, Marks::default());
     let template = memory_file(&guest)?;
     for _ in 0..2 {
+        // The second time, this frees pages of the overlay, and the new files may take them.
+        guest.sh("rm -f /dev/shm/scratch; yes $RANDOM | head -c 8M > /dev/shm/scratch").await?;
+        let digest = guest.sh(SCRATCH_DIGEST).await?;
         marks.add(&guest).await?;
         adder.add(&guest, 1).await?;
         assert_eq!(suspend_and_resume(&guest).await?, template);
+        assert_eq!(guest.sh(SCRATCH_DIGEST).await?, digest);
     }
     guest.sh(OUTGROW_OVERLAY).await?;
     marks.add(&guest).await?;
