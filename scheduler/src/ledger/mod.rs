@@ -34,7 +34,7 @@ use std::{collections::BTreeMap, io};
 use bytes::Bytes;
 use coppice_proto::{
     Epoch, Error, SandboxId,
-    cluster::{self, ApiKey, Revocations, State},
+    cluster::{ApiKey, Revocations, State},
 };
 use prost::Message;
 
@@ -351,8 +351,7 @@ impl Transaction<'_> {
     }
 
     fn emit_transition(&mut self, sandbox: &Sandbox) {
-        let view =
-            cluster::Sandbox { env: BTreeMap::new(), network: None, ..self.ledger.view(sandbox) };
+        let view = self.ledger.summary(sandbox);
         let transitions = &mut self.effects.transitions;
         // Report only the last of consecutive states within an entry, since nobody could observe
         // the others.

@@ -76,13 +76,13 @@ impl Ledger {
         keys.map(|(_, id)| SandboxId::from_stored(id)).collect()
     }
 
-    /// What a client sees of a sandbox.
-    pub(super) fn view(&self, sandbox: &Sandbox) -> cluster::Sandbox {
-        let settings = sandbox.settings.clone();
+    /// What a client sees of a sandbox, but for its environment and its policy, which may be large.
+    pub(super) fn summary(&self, sandbox: &Sandbox) -> cluster::Sandbox {
+        let settings = &sandbox.settings;
         cluster::Sandbox {
             id: sandbox.id.clone(),
             tenant: sandbox.tenant.clone(),
-            name: settings.name,
+            name: settings.name.clone(),
             state: sandbox.state().into(),
             reason: sandbox.reason.clone(),
             generation: sandbox.generation,
@@ -91,28 +91,29 @@ impl Ledger {
             worker: sandbox.worker().map(str::to_owned),
             vmm: self.class_of(sandbox).map(|class| class.vmm),
             size: Some(sandbox.size),
-            labels: settings.labels,
-            env: settings.env,
-            network: settings.outbound.map(|it| it.network),
+            labels: settings.labels.clone(),
+            env: BTreeMap::new(),
+            network: None,
             lifetime: Some(settings.lifetime),
             created_unix_ms: sandbox.created_ms,
             expires_unix_ms: sandbox.expires_ms,
             last_checkpoint_unix_ms: sandbox.last_checkpoint_ms,
-            worker_labels: settings.worker_labels,
-            public_ports: settings.public_ports,
+            worker_labels: settings.worker_labels.clone(),
+            public_ports: settings.public_ports.clone(),
             rewrite_host: settings.rewrite_host.unwrap_or(false),
-            exposure: settings.exposure,
+            exposure: settings.exposure.clone(),
             checkpoint_error: sandbox.checkpoint_error().cloned(),
             last_recovery: sandbox.last_recovery.clone(),
             token_generation: sandbox.token_generation(),
-            token_keys: settings.token_keys,
+            token_keys: settings.token_keys.clone(),
         }
     }
 
     pub fn route(&self, sandbox: &Sandbox) -> Route {
         let host = sandbox.worker().and_then(|name| self.hosts.get(name));
+        let (env, network) = (sandbox.settings.env.clone(), sandbox.network());
         Route {
-            sandbox: Some(self.view(sandbox)),
+            sandbox: Some(cluster::Sandbox { env, network, ..self.summary(sandbox) }),
             version: sandbox.version,
             epoch: sandbox.epoch,
             endpoint: host.map(|host| host.worker.info.endpoint.clone()).unwrap_or_default(),

@@ -4,6 +4,8 @@
 //! most entries takes. So the leader writes in rounds. A round takes every entry that is waiting,
 //! and the next begins once those are applied. No timer is involved, so a lone entry goes at once.
 //!
+//! Here an *entry* is one command, and a *record* is what openraft calls an entry of its log.
+//!
 //! A batch changes only how entries are stored. They are applied one by one in the order of their
 //! arrival, and each gets its own revision and its own verdict, after its record is committed.
 
@@ -26,9 +28,11 @@ use super::{
 };
 
 /// The most that a batch of several entries holds. sled keeps up to 17 records in a page, whatever
-/// their size. It caches hundreds of pages, and gives a page of over 128 KiB a file of its own,
-/// which takes more syncs.
+/// their size, so this makes pages of at most 68 KiB. Twice as much would pass the 128 KiB at which
+/// sled gives a page a file of its own, with more syncs. It would also double the memory of the
+/// hundreds of pages that sled always caches.
 const BATCH_BYTES: usize = 4 << 10;
+/// Limits how long Raft is busy with one round, during which it sends no heartbeat.
 const ROUND_ENTRIES: usize = 4096;
 
 /// Why an entry has no verdict.

@@ -290,15 +290,17 @@ async fn bootstrap(replica: &Replica, version: u32) {
     replica.commit(Command::Bootstrap(cluster)).await.unwrap();
 }
 
+async fn last_record(replica: &Replica) -> u64 {
+    let last = replica.member.raft.with_raft_state(|it| it.log_ids.last().map(|id| id.index));
+    last.await.unwrap().unwrap()
+}
+
 /// Commits this many entries at once, and returns how many records they took.
 async fn condemn_many(replica: &Replica, count: usize) -> u64 {
-    let last_index = async || {
-        let last = replica.member.raft.with_raft_state(|it| it.log_ids.last().map(|id| id.index));
-        last.await.unwrap().unwrap()
-    };
-    let (before, names) = (last_index().await, Vec::from_iter((0..count).map(|n| n.to_string())));
+    let before = last_record(replica).await;
+    let names = Vec::from_iter((0..count).map(|n| n.to_string()));
     join_all(names.iter().map(|name| condemn(replica, name))).await;
-    last_index().await - before
+    last_record(replica).await - before
 }
 
 #[tokio::test]
@@ -333,6 +335,7 @@ async fn each_entry_of_a_batch_has_its_own_verdict() {
         let call = Call { idempotency, ..Call::default() };
         replica.propose(&call, Command::SetSecret(set)).await.map(drop).map_err(|it| it.code)
     };
+    let before = last_record(&replica).await;
     let verdicts = join_all([
         set("A", Some(("key", "first"))),
         set("A", None),
@@ -342,8 +345,19 @@ async fn each_entry_of_a_batch_has_its_own_verdict() {
     ]);
     let expected = [Ok(()), Err(Code::NameTaken), Ok(()), Err(Code::IdempotencyMismatch), Ok(())];
     assert_eq!(verdicts.await, expected);
+    assert_eq!(last_record(&replica).await, before + 1);
     assert_eq!(replica.read_local(|ledger| ledger.secrets.len()), 2);
     member.shutdown().await;
+}
+
+#[test]
+fn a_batch_of_format_4_can_be_read() {
+    let stored = b"\0\0\0\x04\x0a\x06\x08\x01\x10\x01\x18\x07\x22\x06\x0a\x01x\x0a\x01y";
+    let record = codec::decode_versioned::<stored::LogRecord>(stored).unwrap();
+    let entry = EntryOf::<Types>::try_from(record).unwrap();
+    assert_eq!(entry.log_id, log_id(7));
+    let EntryPayload::Normal(proposal) = entry.payload else { panic!("it holds no proposal") };
+    assert_eq!(proposal.into_entries().unwrap(), ["x", "y"]);
 }
 
 #[tokio::test]

@@ -5,11 +5,14 @@ mod membership;
 mod peers;
 
 use coppice_proto::cluster::members_client::MembersClient;
-use futures::future::join_all;
+use futures::future::{join_all, try_join_all};
 
 use self::group::{FOUNDERS, Group, endpoint};
 use super::{access::secret, *};
-use crate::StartError;
+use crate::{
+    StartError,
+    stored::{Command, Objects},
+};
 
 fn voters(list: &MemberList) -> Vec<&str> {
     list.items.iter().filter(|member| member.voter).map(|member| member.name.as_str()).collect()
@@ -37,6 +40,19 @@ async fn what_was_acknowledged_outlives_its_leader_and_then_everyone() {
         group.start(name).await;
     }
     assert_eq!(group.read().await, ["FIRST", "SECOND"]);
+}
+
+#[tokio::test]
+async fn followers_apply_every_entry_of_a_batch() {
+    let group = Group::found().await;
+    let replica = group.scheduler(&group.leader().await).leader().await.replica.clone();
+    let before = group.members().await.committed;
+    // Too few for a dump, so the followers can only get them from the log.
+    let commands = (0..8).map(|n| Command::Condemn(Objects { names: vec![n.to_string()] }));
+    try_join_all(commands.map(|command| replica.commit(command))).await.unwrap();
+    assert!(group.members().await.committed < before + 8);
+    group.converge(&FOUNDERS).await;
+    assert_eq!(replica.read_local(|ledger| ledger.condemned.len()), 8);
 }
 
 #[tokio::test]
