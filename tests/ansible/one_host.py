@@ -26,7 +26,7 @@ def prepare(site: Site, name: str, box: Container, more_hosts: str = "") -> Oper
         },
         "coppice_registry_auth": {"auths": {"registry.test": {"auth": "YTpi"}}},
         "coppice_tuning_wanted": True,
-        "coppice_tuning_disable_smt": False,
+        "coppice_tuning_disable_ksm": False,
         "coppice_firecracker_wanted": True,
         "coppice_firecracker_archive": "firecracker-vVERSION-x86_64.tgz",
         "coppice_seaweedfs_archive": archives.seaweedfs(operator.folder, weed).name,

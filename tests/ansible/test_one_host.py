@@ -50,7 +50,7 @@ def test_a_container_gets_the_unit_that_tunes_the_kernel_and_never_runs_it(
     box: Container,
 ) -> None:
     assert box.sh("grep ^ExecStart /etc/systemd/system/coppice-tuning.service") == (
-        "ExecStart=/usr/local/sbin/coppice-tune disable-swap disable-ksm limit-timers "
+        "ExecStart=/usr/local/sbin/coppice-tune disable-swap disable-smt limit-timers "
         "avoid-cgroup-lock quiet-console raise-map-count"
     )
     assert box.sh("systemctl is-enabled coppice-tuning") == "enabled"

@@ -6,6 +6,14 @@
     mode: "0755"
   register: coppice_tuning_script
 
+# A worker that was installed with SMT may hold sandboxes that need its CPUs.
+- name: Choose whether SMT goes off by default
+  ansible.builtin.shell:
+    cmd: if [ ! -e coppice-worker.service ] || grep -qs disable-smt coppice-tuning.service; then echo true; else echo false; fi
+    chdir: /etc/systemd/system
+  register: coppice_tuning_smt_default
+  changed_when: false
+
 - name: Write the unit that runs it at each boot
   ansible.builtin.template:
     src: tuning.service.j2
@@ -32,6 +40,19 @@
     name: coppice-tuning
     state: "{{ 'restarted' if coppice_tuning_script is changed or coppice_tuning_unit is changed else 'started' }}"
   when: coppice_tuning_host.stdout != 'container'
+
+- name: Read what the unit could not do
+  ansible.builtin.shell: |
+    journalctl --sync
+    journalctl --quiet --output cat "_SYSTEMD_INVOCATION_ID=$(systemctl show --value -p InvocationID coppice-tuning)"
+  register: coppice_tuning_log
+  changed_when: false
+  when: coppice_tuning_host.stdout != 'container'
+
+- name: Say what the unit could not do
+  ansible.builtin.debug:
+    msg: "{{ coppice_tuning_log.stdout }}"
+  when: coppice_tuning_log.stdout | default('') != ''
 
 # A VM's microcode is its hypervisor's.
 - name: Install the CPU's microcode, which the next boot loads
