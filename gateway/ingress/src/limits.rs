@@ -1,8 +1,11 @@
 //! The limits that the ingress alone enforces. `docs/api.md` lists them for users.
 
-use std::{ops::RangeInclusive, thread::available_parallelism, time::Duration};
+use std::{fs, ops::RangeInclusive, path::Path, thread::available_parallelism, time::Duration};
 
-use procfs::{Current, Meminfo};
+use procfs::{
+    Current, Meminfo, ProcResult,
+    process::{LimitValue, Process},
+};
 
 pub const JSON_BYTES: usize = 1 << 20;
 /// A request's target and headers together.
@@ -90,16 +93,17 @@ impl Limits {
         keep_alive: Duration::from_secs(15),
     };
 
+    /// A host that cannot be measured gets the defaults.
     pub fn for_this_host() -> Self {
         let cpus = available_parallelism().map_or(1, usize::from);
-        Self::for_host(cpus, Meminfo::current().map_or(0, |it| it.mem_total >> 20))
+        Self::for_host(cpus, memory_bytes().unwrap_or(0) >> 20, max_open_files().unwrap_or(0))
     }
 
-    /// The defaults suit two CPUs and 4 GiB. The largest multiple of them still leaves half of a
-    /// service's usual 524,288 descriptors free.
-    fn for_host(cpus: usize, memory_mib: u64) -> Self {
-        let by_memory = usize::try_from(memory_mib / 4096).unwrap_or(usize::MAX);
-        let multiple = (cpus / 2).min(by_memory).clamp(1, 32);
+    /// The defaults suit two CPUs and 4 GiB. A multiple of them must leave half of the descriptors
+    /// free.
+    fn for_host(cpus: usize, memory_mib: u64, open_files: u64) -> Self {
+        let fit = (memory_mib / 4096).min(open_files / 2 / Self::DEFAULT.connections as u64);
+        let multiple = (cpus / 2).min(usize::try_from(fit).unwrap_or(usize::MAX)).max(1);
         Self {
             connections: Self::DEFAULT.connections * multiple,
             open_streams: Self::DEFAULT.open_streams * multiple,
@@ -108,17 +112,51 @@ impl Limits {
     }
 }
 
+/// The host's memory, or the lowest limit of a cgroup around this process.
+fn memory_bytes() -> ProcResult<u64> {
+    let mut lowest = Meminfo::current()?.mem_total;
+    for cgroup in Process::myself()?.cgroups()?.0 {
+        let (mount, file) = match cgroup.hierarchy {
+            0 => ("/sys/fs/cgroup", "memory.max"),
+            _ if cgroup.controllers.iter().any(|it| it == "memory") => {
+                ("/sys/fs/cgroup/memory", "memory.limit_in_bytes")
+            }
+            _ => continue,
+        };
+        for dir in Path::new(&cgroup.pathname).ancestors() {
+            let limit = fs::read_to_string(format!("{mount}{}/{file}", dir.display()));
+            lowest = lowest.min(limit.unwrap_or_default().trim().parse().unwrap_or(u64::MAX));
+        }
+    }
+    Ok(lowest)
+}
+
+fn max_open_files() -> ProcResult<u64> {
+    Ok(match Process::myself()?.limits()?.max_open_files.soft_limit {
+        LimitValue::Value(files) => files,
+        LimitValue::Unlimited => u64::MAX,
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
-    fn connections_and_streams_follow_the_scarcer_of_cpus_and_memory() {
-        let limits = |cpus, memory_gib: u64| {
-            let limits = Limits::for_host(cpus, memory_gib << 10);
+    fn connections_and_streams_follow_the_scarcest_of_cpus_memory_and_descriptors() {
+        let limits = |cpus, memory_gib: u64, open_files| {
+            let limits = Limits::for_host(cpus, memory_gib << 10, open_files);
             (limits.connections, limits.open_streams)
         };
-        assert_eq!([limits(1, 1), limits(2, 64), limits(64, 4)], [(8000, 4096); 3]);
-        assert_eq!([limits(64, 256), limits(256, 1024)], [(256_000, 131_072); 2]);
+        for (cpus, memory_gib) in [(1, 1), (2, 64), (64, 4)] {
+            assert_eq!(limits(cpus, memory_gib, 524_288), (8000, 4096));
+        }
+        assert_eq!(limits(64, 256, 524_288), (256_000, 131_072));
+        assert_eq!(limits(64, 256, 65_536), (32_000, 16_384));
+    }
+
+    #[test]
+    fn this_host_can_be_measured() {
+        assert!(memory_bytes().unwrap() > 0 && max_open_files().unwrap() > 0);
     }
 }
