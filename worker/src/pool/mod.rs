@@ -115,7 +115,9 @@ impl Pool {
             tokio::select! {
                 Some(joined) = restores.join_next() => match joined {
                     Ok(restored) => self.end_restore(restored),
-                    Err(error) => panic::resume_unwind(error.into_panic()),
+                    Err(error) if error.is_panic() => panic::resume_unwind(error.into_panic()),
+                    // The runtime is shutting down.
+                    Err(_) => {}
                 },
                 () = sleep(POLL_INTERVAL) => {}
             }
@@ -169,7 +171,7 @@ impl Pool {
                 && let Some(Pooled { spec, vm, reclaimable }) = self.next_to_drop(dropping_mib)
             {
                 self.changed.notify_one();
-                let (dir, mib) = (vm.dir().clone(), plan::memory_mib(&spec));
+                let (dir, mib) = (vm.dir().clone(), plan::freed_mib(&spec));
                 dropping_mib += mib;
                 drops.push(async move {
                     dir.discard(&self.host).await;

@@ -45,8 +45,8 @@ pub fn to_fill<'a>(
     short.min_by_key(|spec| count(spec))
 }
 
-/// The id of a pool that should drop a VM. `dropping_mib` is the sum of the sizes of the VMs that
-/// are being dropped already.
+/// The id of a pool that should drop a VM. `dropping_mib` is the sum of [`freed_mib`] for the VMs
+/// that are being dropped already.
 pub fn to_drop<'a>(
     wanted: &[PoolSpec],
     ready: &'a Counts,
@@ -70,6 +70,12 @@ pub fn count<'a>(vms: impl IntoIterator<Item = &'a PoolSpec>) -> Counts {
 
 pub fn memory_mib(spec: &PoolSpec) -> u64 {
     spec.size.unwrap_or_default().memory_mib.into()
+}
+
+/// What dropping a pooled VM is expected to free. It has touched little of its memory, and a high
+/// guess would drop too few at once while evictions wait for the pool.
+pub fn freed_mib(spec: &PoolSpec) -> u64 {
+    memory_mib(spec) / 16
 }
 
 #[cfg(test)]
@@ -129,9 +135,11 @@ mod tests {
 
     #[test]
     fn only_as_many_vms_are_dropped_at_once_as_the_shortage_calls_for() {
-        let (wanted, ready, memory) = ([spec("a", 9)], vms(&["a"]), free(1279 - VM_MIB));
-        assert_eq!(to_drop(&wanted, &ready, memory, VM_MIB), Some("a"));
-        assert_eq!(to_drop(&wanted, &ready, memory, 2 * VM_MIB), None);
+        let (wanted, ready, memory) = ([spec("a", 9)], vms(&["a"]), free(1280 - 128));
+        let drops_another = |under_way| {
+            to_drop(&wanted, &ready, memory, under_way * freed_mib(&wanted[0])).is_some()
+        };
+        assert_eq!([3, 4].map(drops_another), [true, false]);
     }
 
     #[test]

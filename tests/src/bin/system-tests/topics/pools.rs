@@ -1,30 +1,25 @@
 //! A warm pool refills in parallel, and follows demand within its bounds.
 
-use std::thread::available_parallelism;
-
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use coppice_client::api::{Pool, SetPool};
 use coppice_tests::{host::Process, until};
 use nix::sys::signal::Signal;
 
-use crate::{
-    fixtures::assert_mentions,
-    test_env::{MEMORY_MIB, TestEnv},
-};
+use crate::test_env::{MEMORY_MIB, TestEnv};
 
 cases! {
-    a_pool_restores_several_vms_at_once.alone(),
+    a_pool_restores_several_vms_at_once.alone().qemu_only(),
     a_pool_grows_with_a_burst_of_creates.alone(),
 }
 
+/// This needs two CPUs, and the lab VM has one.
 async fn a_pool_restores_several_vms_at_once(t: &TestEnv) -> Result<()> {
-    let at_once = available_parallelism()?.get().min(2);
     let body = async {
         // While the pager is stopped, no restore can finish and so make way for the next.
         let pager = Stopped::new(t.pager_server()?);
         set_pool(t, SetPool::target(2)).await?;
-        until("the restores to begin", async || Ok(pooled_vmms(t).len() == at_once)).await?;
-        assert_eq!(pool(t).await?.ready, 0);
+        until("the restores to begin", async || Ok(pooled_vmms(t).len() == 2)).await?;
+        ensure!(pool(t).await?.ready == 0);
         drop(pager);
         until("the pool to fill", async || Ok(pool(t).await?.ready == 2)).await
     };
@@ -35,16 +30,17 @@ async fn a_pool_grows_with_a_burst_of_creates(t: &TestEnv) -> Result<()> {
     let body = async {
         set_pool(t, SetPool::target(1).max_target(2)).await?;
         until("the pool to fill", async || Ok(pool(t).await?.ready == 1)).await?;
-        assert_eq!(pool(t).await?.wanted, Some(1));
+        ensure!(pool(t).await?.wanted == Some(1));
         let pooled = pooled_vmms(t);
 
         let (first, second) = tokio::try_join!(t.sandbox(), t.sandbox())?;
-        assert!(
+        ensure!(
             pooled.contains(&first.vm()?.vmm().ok()) || pooled.contains(&second.vm()?.vmm().ok())
         );
         until("the pool to grow", async || Ok(pool(t).await?.ready == 2)).await?;
         let listing = t.cli(&["pool", "ls"]).output().await?;
-        assert_mentions(str::from_utf8(&listing.stdout)?, "2/2 (1 to 2)");
+        let listing = String::from_utf8(listing.stdout)?;
+        ensure!(listing.contains("2/2 (1 to 2)"), "{listing}");
         Ok(())
     };
     body.await.and(remove_pool(t).await)
