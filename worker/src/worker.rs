@@ -168,7 +168,7 @@ impl Worker {
             labels: config.labels.into_iter().collect(),
             folder_id: data_dir::id(&host.data_dir)?,
             release: env!("CARGO_PKG_VERSION").to_owned(),
-            ..config.overcommit.offer(host.memory.measure(), &host.data_dir)?
+            ..config.overcommit.offer(host.memory.measure(), &host.data_dir, &*host.vmm.current)?
         };
         let backend = Arc::new(LinuxBackend { host: host.clone(), pool: pool.clone() });
         let fence = host.fence.clone();

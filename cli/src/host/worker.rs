@@ -78,9 +78,10 @@ pub struct WorkerOptions {
     #[arg(value_parser = values::factor, default_value_t = Overcommit::default().cpu)]
     cpu_overcommit: f64,
     /// The memory to offer, as a multiple of the host's
+    /// [default: 4, or 2 with a Firecracker older than 1.14]
     #[arg(long, value_name = "FACTOR", env = "COPPICE_MEMORY_OVERCOMMIT")]
-    #[arg(value_parser = values::factor, default_value_t = Overcommit::default().memory)]
-    memory_overcommit: f64,
+    #[arg(value_parser = values::factor)]
+    memory_overcommit: Option<f64>,
     /// The disk space to offer, as a multiple of the size of the data directory's filesystem
     #[arg(long, value_name = "FACTOR", env = "COPPICE_DISK_OVERCOMMIT")]
     #[arg(value_parser = values::factor, default_value_t = Overcommit::default().disk)]

@@ -18,7 +18,7 @@ use crate::{
 
 const DAY_S: f64 = 86_400.0;
 const MIB: f64 = 1_048_576.0;
-/// A worker's own defaults.
+/// A worker's own defaults, with a current VMM.
 const OVERCOMMIT: Overcommit = Overcommit { cpu: 32.0, memory: 4.0, disk: 8.0 };
 /// A worker begins to give up its pool when less than this share of its memory is free, which is
 /// 1¼ of its reserve on a host of 4 GiB or more.

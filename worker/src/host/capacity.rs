@@ -9,13 +9,14 @@ use coppice_proto::{
 };
 
 use super::memory::Memory;
-use crate::sys::info;
+use crate::{sys::info, vmm::Driver};
 
 /// What a worker offers, as multiples of what its host has.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Overcommit {
     pub cpu: f64,
-    pub memory: f64,
+    /// The default is [`Self::default_memory`].
+    pub memory: Option<f64>,
     pub disk: f64,
 }
 
@@ -24,9 +25,7 @@ impl Default for Overcommit {
         Self {
             // A sandbox spends most of its life waiting for the AI agent that uses it.
             cpu: 32.0,
-            // A guest that waits returns its memory. Guests can grow faster than evictions free
-            // memory, so this leaves room for a quarter of them to be in a burst at once.
-            memory: 4.0,
+            memory: None,
             // A disk takes room only for what was written since its last snapshot.
             disk: 8.0,
         }
@@ -34,14 +33,34 @@ impl Default for Overcommit {
 }
 
 impl Overcommit {
-    /// Returns a [`WorkerInfo`] with only the capacity fields set.
-    pub(crate) fn offer(self, memory: Memory, data_dir: &Path) -> Result<WorkerInfo> {
-        Ok(self.of(info::cpus().try_into()?, memory.total_mib, info::disk_mib(data_dir)?))
+    /// Guests can grow faster than evictions free memory. If they return what they free, the
+    /// default leaves room for a quarter of them to be in a burst at once. Otherwise it relies only
+    /// on their seldom using all their memory.
+    pub fn default_memory(returns_freed_memory: bool) -> f64 {
+        if returns_freed_memory { 4.0 } else { 2.0 }
     }
 
-    fn of(self, cpus: u64, real_memory_mib: u64, real_disk_mib: u64) -> WorkerInfo {
+    /// Returns a [`WorkerInfo`] with only the capacity fields set.
+    pub(crate) fn offer(
+        self,
+        memory: Memory,
+        data_dir: &Path,
+        vmm: &dyn Driver,
+    ) -> Result<WorkerInfo> {
+        let (cpus, disk_mib) = (info::cpus().try_into()?, info::disk_mib(data_dir)?);
+        Ok(self.of(cpus, memory.total_mib, disk_mib, vmm.returns_freed_memory()))
+    }
+
+    fn of(
+        self,
+        cpus: u64,
+        real_memory_mib: u64,
+        real_disk_mib: u64,
+        returns_freed_memory: bool,
+    ) -> WorkerInfo {
         let vcpus = times(cpus, self.cpu);
-        let memory_mib = times(real_memory_mib, self.memory);
+        let memory = self.memory.unwrap_or(Self::default_memory(returns_freed_memory));
+        let memory_mib = times(real_memory_mib, memory);
         let disk_mib = times(real_disk_mib, self.disk);
         let fit = |amount: u64| u32::try_from(amount).unwrap_or(u32::MAX);
         let largest = Size {
@@ -64,8 +83,14 @@ mod tests {
     use super::*;
 
     #[test]
+    fn more_memory_is_offered_only_where_guests_return_it() {
+        let offer = |returns| Overcommit::default().of(4, 1000, 10_000, returns).memory_mib;
+        assert_eq!([false, true].map(offer), [2000, 4000]);
+    }
+
+    #[test]
     fn one_sandbox_gets_no_more_than_the_host_has_or_offers() {
-        let info = Overcommit { cpu: 0.1, memory: 1.5, disk: 0.5 }.of(4, 1000, 10_000);
+        let info = Overcommit { cpu: 0.1, memory: Some(1.5), disk: 0.5 }.of(4, 1000, 10_000, true);
         assert_eq!((info.vcpus, info.memory_mib, info.disk_mib), (1, 1500, 5000));
         assert_eq!(info.largest, Some(Size { vcpus: 1, memory_mib: 1000, disk_mib: 5000 }));
     }

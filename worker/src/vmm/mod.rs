@@ -147,6 +147,9 @@ pub trait Driver: Send + Sync {
     /// The memory that the VMM needs beside the guest's.
     fn overhead_bytes(&self) -> u64;
 
+    /// Whether the guests that it boots return the memory that they free.
+    fn returns_freed_memory(&self) -> bool;
+
     /// Starts the VMM's process.
     async fn spawn(&self, jail: Jail, launch: &Launch) -> Result<Process>;
 

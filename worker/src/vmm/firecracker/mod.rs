@@ -32,6 +32,7 @@ const JAIL_ID: &str = "vm";
 pub struct Firecracker {
     program: PathBuf,
     jailer: PathBuf,
+    version: Version,
     class: Class,
     coarse_class: Class,
 }
@@ -45,7 +46,7 @@ impl Firecracker {
         let format = info::series(format.trim_start_matches('v'));
         let coarse_class = Vmm::Firecracker.class(&format);
         let class = exact_class(&coarse_class, version, cpuid::host_features()?.as_deref());
-        Ok(Self { program, jailer, class, coarse_class })
+        Ok(Self { program, jailer, version, class, coarse_class })
     }
 }
 
@@ -61,6 +62,10 @@ impl Driver for Firecracker {
 
     fn overhead_bytes(&self) -> u64 {
         128 << 20
+    }
+
+    fn returns_freed_memory(&self) -> bool {
+        self.version.takes_free_page_reports()
     }
 
     async fn spawn(&self, jail: Jail, launch: &Launch) -> Result<Process> {

@@ -89,6 +89,10 @@ impl Driver for Qemu {
         (TRANSLATION_CACHE_MIB + 192) << 20
     }
 
+    fn returns_freed_memory(&self) -> bool {
+        self.has_balloon
+    }
+
     async fn spawn(&self, jail: Jail, launch: &Launch) -> Result<Process> {
         let mut binds = launch.binds();
         binds.extend([
