@@ -23,7 +23,7 @@ pub struct Options {
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
     /// An earlier `coppice`, built like this one, for `phases` and `density` to compare with
-    /// [default: recorded figures, and the last release]
+    /// [default: none for `phases`, and the last release for `density`]
     #[arg(long, value_name = "FILE")]
     baseline: Option<PathBuf>,
     /// Run them on Firecracker, inside the emulated lab VM

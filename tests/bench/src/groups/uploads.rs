@@ -2,12 +2,15 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use anyhow::Result;
-use coppice_client::api::Snapshot;
+use anyhow::{Result, ensure};
+use coppice_client::api::{CreateSandbox, Snapshot};
 use coppice_storage::{ObjectName, Store, StoreConfig};
 use coppice_tests::{Dev, DevOptions, Guest, Settings, until};
 
-use super::workload::{self, Workload, size_mib};
+use super::{
+    first_command::discard,
+    workload::{self, Workload, size_mib},
+};
 use crate::{
     figure::{Figure, Measurement, Target, mib},
     servers::{Servers, start_empty, store_config},
@@ -21,6 +24,7 @@ pub async fn memory(servers: &Servers) -> Result<Measurement> {
     let (first, freed) = subject.snapshot("freed before any snapshot").await?;
     let holding = Workload::Memory.hold(&subject.guest, size_mib()).await?;
     let (second, held) = subject.snapshot("held").await?;
+    ensure_stored(&held)?;
     holding.exit().await?;
     let (_, freed_later) = subject.snapshot("freed after a snapshot").await?;
     let stored = subject.collect_without(&[first, second]).await?;
@@ -36,6 +40,8 @@ pub async fn disk(servers: &Servers) -> Result<Measurement> {
     let (first, freed) = subject.snapshot("deleted before any snapshot").await?;
     Workload::File.run(&subject.guest, size_mib()).await?;
     let (second, kept) = subject.snapshot("kept").await?;
+    ensure_stored(&kept)?;
+    subject.ensure_file_restores(&second).await?;
     subject.guest.sh(&delete).await?;
     let (_, freed_later) = subject.snapshot("deleted after a snapshot").await?;
     let stored = subject.collect_without(&[first, second]).await?;
@@ -52,6 +58,13 @@ pub async fn template(servers: &Servers) -> Result<Measurement> {
     let (_, read) = subject.snapshot("only read").await?;
     let figures = vec![read.target(Target::RatioAtMost(0.1))];
     subject.finish("reads the files in the template's /usr", figures).await
+}
+
+/// The targets are upper limits, which a snapshot that lost the data would meet.
+fn ensure_stored(held: &Figure) -> Result<()> {
+    let is_whole = held.ratio().is_some_and(|ratio| ratio >= 0.95);
+    ensure!(is_whole, "{} MiB of random bytes took only {:.1} MiB", size_mib(), held.ours);
+    Ok(())
 }
 
 /// One sandbox, on a `coppice dev` whose store holds nothing else but the template.
@@ -87,6 +100,14 @@ impl Subject {
         let snapshot = self.guest.snapshot().await?;
         let figure = Figure::new(name, "MiB", self.mib_added_to(&before).await?);
         Ok((snapshot, figure.with_baseline(size_mib().into())))
+    }
+
+    async fn ensure_file_restores(&self, snapshot: &Snapshot) -> Result<()> {
+        let copy = self.dev.create(&CreateSandbox::default().snapshot(&*snapshot.id)).await?;
+        let checksum = format!("cksum {}", workload::FILE);
+        let is_same = copy.sh(&checksum).await? == self.guest.sh(&checksum).await?;
+        ensure!(is_same, "the file differs in a sandbox that was created from its snapshot");
+        discard(&self.dev, &copy).await
     }
 
     /// Deletes these snapshots, and compares what the sandbox has stored after and before that.

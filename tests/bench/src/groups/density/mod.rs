@@ -13,7 +13,8 @@ use coppice_tests::{Dev, DevOptions, MemoryCgroup, within};
 use coppice_worker::Overcommit;
 use futures::{StreamExt, TryStreamExt, future::try_join_all, stream};
 
-use self::sandbox::Sandbox;
+use self::sandbox::{Sandbox, WrongResult};
+use super::memory::settle;
 use crate::{
     earlier,
     figure::{Figure, MIB, Measurement, Target},
@@ -27,13 +28,13 @@ const BURSTS_AT_ONCE: usize = 4;
 pub async fn against_last_release(_: &Servers) -> Result<Measurement> {
     let name = if earlier::is_baseline() { "the baseline" } else { "the last release" };
     let mut host = SmallHost::start(name, earlier::dev_options()?).await?;
-    let their_end = host.fill().await;
+    let their_end = host.fill().await?;
     let theirs = host.sandboxes.len() as f64;
     // Its failure may have taken its pager, so it is neither checked nor stopped in order.
     drop(host);
 
     let mut host = SmallHost::start("this build", DevOptions::default().seeded()).await?;
-    let our_end = host.fill().await;
+    let our_end = host.fill().await.with_context(|| host.dev.log_tail())?;
     let ours = host.sandboxes.len() as f64;
     let size_mib = host.sandboxes.first().with_context(|| our_end.clone())?.memory_mib;
     let killed = host.verify().await.with_context(|| host.dev.log_tail())?;
@@ -43,17 +44,18 @@ pub async fn against_last_release(_: &Servers) -> Result<Measurement> {
     Ok(Measurement {
         method: format!(
             "Sandboxes of the `density` scenario in a cgroup of {HOST_MIB} MiB that holds all of \
-             `coppice dev`, with {BURSTS_AT_ONCE} bursts at a time and no limit on overcommit. None \
-             that counts was suspended or swapped until then, and each checked its data at the end. \
-             Ours stopped because {our_end}. Baseline: {name}, which stopped because {their_end}. \
-             The overcommit's baseline is a worker's default."
+             `coppice dev`, with no limit on overcommit, in rounds of {BURSTS_AT_ONCE} bursts that \
+             are 10 s apart. Each burst checks its data, and none that counts was suspended or \
+             swapped before the round that failed. Those of ours that outlived that round then \
+             checked what they had kept. Ours stopped because {our_end}. Baseline: {name}, which \
+             stopped because {their_end}. The overcommit's baseline is a worker's default."
         ),
         figures: vec![
             Figure::new("sandboxes that fit", "", ours)
                 .with_baseline(theirs)
                 .target(Target::RatioAtLeast(10.0)),
             Figure::new("memory overcommit reached", "", overcommit)
-                .with_baseline(Overcommit::default().memory),
+                .with_baseline(Overcommit::default_memory(true)),
             Figure::new("killed by the round too many", "", killed as f64),
         ],
     })
@@ -80,17 +82,19 @@ impl SmallHost {
         Ok(Self { name, sandboxes: Vec::new(), dev, cgroup })
     }
 
-    /// Adds sandboxes until a round fails, and says why it did.
-    async fn fill(&mut self) -> String {
+    /// Adds sandboxes until a round fails, and says why it did. A wrong result is an error.
+    async fn fill(&mut self) -> Result<String> {
         let began = Instant::now();
         while self.sandboxes.len() < scaled(usize::MAX, BURSTS_AT_ONCE) {
             match within(180, "a round of bursts", self.round()).await.flatten() {
                 Ok(added) => self.sandboxes.extend(added),
+                Err(error) if error.is::<WrongResult>() => return Err(error),
                 Err(error) => {
                     println!("  {}: no more fit: {error:#}", self.name);
-                    return error.root_cause().to_string();
+                    return Ok(error.root_cause().to_string());
                 }
             }
+            settle().await;
             println!(
                 "  {}: {} fit, with {} MiB of anonymous memory, after {} s",
                 self.name,
@@ -99,7 +103,7 @@ impl SmallHost {
                 began.elapsed().as_secs()
             );
         }
-        "this is a quick run".into()
+        Ok("this is a quick run".into())
     }
 
     /// Runs one round of bursts, and returns the sandboxes that it added.
@@ -130,8 +134,15 @@ impl SmallHost {
                 _ => api.delete_sandbox(&record.id).await?,
             }
         }
-        let each = stream::iter(&alive).map(Ok);
+        let (again, others) = alive.split_at(BURSTS_AT_ONCE.min(alive.len()));
+        let each = stream::iter(others).map(Ok);
         each.try_for_each_concurrent(BURSTS_AT_ONCE, |it| it.verify_and_delete()).await?;
+        // These first use the memory that they returned a second time.
+        for sandbox in again {
+            sandbox.wake().await?;
+            sandbox.burst().await?;
+            sandbox.verify_and_delete().await?;
+        }
         Ok(self.sandboxes.len() - alive.len())
     }
 }

@@ -1,7 +1,7 @@
 //! A sandbox that takes the steps of the shipped `density` scenario when it is told to.
 
 use std::{
-    fs,
+    fmt, fs,
     sync::{Arc, LazyLock},
 };
 
@@ -17,6 +17,18 @@ use coppice_tests::{
 static SCENARIO: LazyLock<Scenario> = LazyLock::new(|| {
     Scenario::shipped().find(|it| it.name == "density").expect("that scenario is shipped")
 });
+
+/// A step ran to its end, and its result is wrong. No shortage of memory excuses that.
+#[derive(Debug)]
+pub struct WrongResult(String);
+
+impl fmt::Display for WrongResult {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the step {}", self.0)
+    }
+}
+
+impl std::error::Error for WrongResult {}
 
 pub struct Sandbox {
     pub guest: Guest,
@@ -42,9 +54,13 @@ impl Sandbox {
         self.take_step("burst").await
     }
 
+    /// Resumes it if it was evicted, as soon as there is room.
+    pub async fn wake(&self) -> Result<()> {
+        retry_request(async || self.guest.run("true").await).await.map(drop)
+    }
+
     pub async fn verify_and_delete(&self) -> Result<()> {
-        // A request resumes it if it was evicted, as soon as there is room.
-        retry_request(async || self.guest.run("true").await).await?;
+        self.wake().await?;
         self.take_step("verify").await?;
         Ok(self.guest.api().delete_sandbox(&self.guest).await?)
     }
@@ -71,14 +87,11 @@ impl Sandbox {
         };
         let result = self.guest.run(&script.run.replace("{{token}}", self.guest.id())).await?;
         let output = result.stdout.trim_end();
-        ensure!(
-            result.exit_code == Some(script.exit_code)
-                && script.expect.as_ref().is_none_or(|it| it == output),
-            "the step {name} ended with {:?} ({:?}), and printed {output:?} and {:?}",
-            result.exit_code,
-            result.reason,
-            result.stderr
-        );
+        let code = result.exit_code.with_context(|| format!("the step {name} was cut short"))?;
+        if code != script.exit_code || script.expect.as_ref().is_some_and(|it| it != output) {
+            let errors = &result.stderr;
+            bail!(WrongResult(format!("{name} exited with {code}, {output:?} and {errors:?}")));
+        }
         Ok(())
     }
 }

@@ -19,7 +19,7 @@ const AT_ONCE: usize = 4;
 
 pub async fn after_churn(_: &Servers) -> Result<Measurement> {
     let dev = start_empty(DevOptions::default().seeded()).await?;
-    let (count, idle_s) = (samples(300, 40), scaled(20, 1));
+    let (count, idle_s) = (samples(200, 24), scaled(20, 1));
     let heaps = || -> Result<[f64; 2]> {
         Ok([dev.process()?.private_bytes()?, dev.pager_server()?.private_bytes()?].map(mib))
     };
@@ -44,15 +44,21 @@ pub async fn after_churn(_: &Servers) -> Result<Measurement> {
     }
     Ok(Measurement {
         method: format!(
-            "Anonymous memory once {count} sandboxes are created and suspended, {AT_ONCE} at a \
-             time with standby off, and {idle_s} s after they are deleted. `coppice dev` holds the \
-             worker, the scheduler and the ingress. Baseline: the same after the first {AT_ONCE}."
+            "Anonymous memory once {count} sandboxes are created, suspended, resumed and suspended \
+             again, {AT_ONCE} at a time with standby off, and {idle_s} s after they are deleted. \
+             `coppice dev` holds the worker, the scheduler and the ingress. Baseline: the same \
+             after the first {AT_ONCE}."
         ),
         figures,
     })
 }
 
 async fn leave_suspended(dev: &Arc<Dev>, count: usize) -> Result<()> {
-    let one = |_| async { dev.create(&plain_sandbox()).await?.suspend().await.map(drop) };
+    let one = |_| async {
+        let guest = dev.create(&plain_sandbox()).await?;
+        guest.suspend().await?;
+        guest.resume().await?;
+        guest.suspend().await.map(drop)
+    };
     stream::iter(0..count).map(Ok).try_for_each_concurrent(AT_ONCE, one).await
 }

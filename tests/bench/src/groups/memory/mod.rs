@@ -13,7 +13,7 @@ use coppice_tests::{Settings, host::Process};
 use crate::sampling::scaled;
 
 /// Waits for as long as a guest may take to return memory that it has freed.
-async fn settle() {
+pub async fn settle() {
     tokio::time::sleep(Duration::from_secs(scaled(10, 1))).await;
 }
 

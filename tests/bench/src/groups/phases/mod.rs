@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use coppice_tests::{
-    Dev, DevOptions, Settings,
+    Dev, DevOptions,
     fleet::{Collector, Span},
 };
 use reqwest::Method;
@@ -50,7 +50,7 @@ pub async fn breakdown(_: &Servers) -> Result<Measurement> {
         Some(build) => {
             (build.finish().await?, "the build that --baseline names, in turn with ours")
         }
-        None => (recorded(), "recorded figures, which were not measured in this run"),
+        None => (Vec::new(), "none, since --baseline names no build"),
     };
     for figure in &mut figures {
         figure.baseline = baselines.iter().find(|it| it.name == figure.name).map(|it| it.ours);
@@ -67,14 +67,6 @@ pub async fn breakdown(_: &Servers) -> Result<Measurement> {
         ),
         figures,
     })
-}
-
-/// Coppice's own share of each operation in commit 2b7ac19, on the machine that the manual names.
-fn recorded() -> Vec<Figure> {
-    let in_lab = Settings::get().in_lab;
-    let times = if in_lab { [215.0, 339.0, 239.0, 581.0] } else { [17.0, 28.0, 18.0, 35.0] };
-    let figure = |(operation, ms)| Figure::new(format!("{operation}, coppice"), "ms", ms);
-    OPERATIONS.into_iter().zip(times).map(figure).collect()
 }
 
 /// A `coppice dev`, the collector of its spans, and the requests that count.
