@@ -90,7 +90,7 @@ async fn an_upload_can_build_on_its_own_images() {
 #[tokio::test]
 async fn a_bad_change_is_refused_with_its_cause() {
     let fixture = Fixture::local_dir();
-    let file = change([(0, vec![1; PAGE])]).file;
+    let file = change([(0, vec![1; PAGE])]).file.unwrap();
     for (upload_id, len, range, cause) in [
         ("up", 8192, 1..4096, "whole pages"),
         ("up", 8192, 0..100, "whole pages"),
@@ -127,9 +127,9 @@ fn a_bad_configuration_is_refused_with_its_cause() {
 
 #[test]
 fn a_files_data_ranges_skip_holes_but_not_written_zeros() {
-    let file = change([(16, vec![0; 16 * PAGE]), (256, vec![1; 16 * PAGE])]).file;
+    let file = change([(16, vec![0; 16 * PAGE]), (256, vec![1; 16 * PAGE])]).file.unwrap();
     file.write_all_at(b"end", 512 * PAGE_SIZE).unwrap();
     let end = 512 * PAGE_SIZE..512 * PAGE_SIZE + 3;
     assert_eq!(data_ranges(&file).unwrap(), [pages(16..32), pages(256..272), end]);
-    assert_eq!(data_ranges(&change([]).file).unwrap(), []);
+    assert_eq!(data_ranges(&change([]).file.unwrap()).unwrap(), []);
 }
