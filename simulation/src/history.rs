@@ -59,6 +59,7 @@ pub enum CoveragePoint {
     RolledBack,
     FailedOver,
     StaleEpochRefused,
+    PreviousHeadCollected,
     StandbyKept,
     StandbyClaimed,
     StandbyDropped,

@@ -227,6 +227,7 @@ pub fn report(report: &mut SandboxReport) -> Result<()> {
             Payload::Idle(_)
             | Payload::Cleared(_)
             | Payload::StandbyEnded(_)
+            | Payload::Rebased(_)
             | Payload::Enforced(_)
             | Payload::Confirmed(_)
             | Payload::CheckpointDue(_),

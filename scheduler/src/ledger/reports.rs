@@ -47,11 +47,19 @@ impl Ledger {
                 !placement.checkpoint_due() && sandbox.settings.lifetime.checkpoint_s.is_some()
             }
             Some(Payload::Confirmed(_)) => placement.unconfirmed_in.is_some(),
+            Some(Payload::Rebased(head)) => self.awaits_rebase(&sandbox) && *head == sandbox.head,
             Some(Payload::Cleared(_) | Payload::Enforced(_) | Payload::StandbyEnded(_)) | None => {
                 false
             }
         };
         Ok(has_effect.then_some(sandbox))
+    }
+
+    /// Whether a sandbox keeps its previous head only because its VM's disk may still read from it.
+    pub fn awaits_rebase(&self, sandbox: &Sandbox) -> bool {
+        let Some(placement) = sandbox.placement() else { return false };
+        let previous = placement.previous_head.as_ref();
+        self.has_format_4() && previous.is_some_and(|previous| *previous != placement.origin)
     }
 }
 
@@ -109,6 +117,12 @@ impl Transaction<'_> {
                 placement.unconfirmed_in = None;
                 sandbox.restart_ttl(self.now_ms);
                 self.save(&mut sandbox);
+            }
+            Some(Payload::Rebased(_)) => {
+                placement.previous_head = None;
+                // Only the collector can tell. A new version would have every gateway sent a route,
+                // and the worker sync a new record.
+                self.ledger.put_sandbox(&sandbox);
             }
             Some(Payload::Confirmed(false)) => self.suspend_unconfirmed(sandbox),
             Some(Payload::Cleared(_) | Payload::Enforced(_) | Payload::StandbyEnded(_)) | None => {}

@@ -202,9 +202,20 @@ impl VmSlot for SimulatedSlot {
             Some(lines) => (lines.clone(), lines),
             None => (base, memory),
         };
-        let (origin, ended) = ((head, assignment.keys.clone()), CancellationToken::new());
+        let (origin, ended) = ((head.clone(), assignment.keys.clone()), CancellationToken::new());
         let _life = ended.clone().drop_guard();
-        let vm = Vm { running: true, on_standby: false, base, memory, dirty, origin, ended, _life };
+        let vm = Vm {
+            running: true,
+            on_standby: false,
+            base,
+            memory,
+            dirty,
+            origin,
+            head,
+            previous_head: None,
+            ended,
+            _life,
+        };
         backend.host(|host| {
             ensure!(!host.fence.has_killed(&name), "the fence has killed it");
             host.dirs.get_mut(&name).context("its folder is gone")?.vm = Some(vm);

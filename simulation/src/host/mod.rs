@@ -68,8 +68,20 @@ struct Vm {
     dirty: Lines,
     /// What a real VM would still be fetching pages from.
     origin: (Images, Vec<Key>),
+    /// The snapshot that a real VM would be fetching its disk from, and the one before that.
+    head: Images,
+    previous_head: Option<Images>,
     ended: CancellationToken,
     _life: DropGuard,
+}
+
+impl Vm {
+    fn rebase(&mut self, head: Images, base: Lines) {
+        if head != self.head {
+            self.previous_head = Some(std::mem::replace(&mut self.head, head));
+        }
+        self.base = base;
+    }
 }
 
 impl Hosts {

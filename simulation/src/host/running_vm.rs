@@ -18,7 +18,7 @@ use tower::service_fn;
 
 use super::{Lines, SimulatedBackend, Vm, standby::SimulatedStandby};
 use crate::{
-    history::{note, require},
+    history::{CoveragePoint, cover, note, require},
     random::sleep_random,
 };
 
@@ -71,6 +71,13 @@ impl VmHandle {
         if line.is_none() {
             let (images, keys) = self.vm(|vm, _| vm.origin.clone())?;
             self.backend.load(&images.machine.map_or(images.disk, |it| it.memory), &keys).await?;
+            let (head, previous) = self.vm(|vm, _| (vm.head.clone(), vm.previous_head.clone()))?;
+            self.backend.load(&head.disk, &keys).await?;
+            if let Some(previous) = previous
+                && self.backend.load(&previous.disk, &keys).await.is_err()
+            {
+                cover(CoveragePoint::PreviousHeadCollected);
+            }
         }
         while !self.vm(|vm, _| vm.running)? {
             sleep_random(50..=50).await;
@@ -137,13 +144,14 @@ impl RunningVm for VmHandle {
         let base = self.head_disk(assignment).await?;
         let (disk, memory) = std::mem::take(&mut self.set_aside);
         self.vm(|vm, layers| {
-            (vm.base, *layers, vm.dirty) = (base, &*layers - &disk, &vm.dirty - &memory)
+            vm.rebase(assignment.head.clone().unwrap_or_default(), base);
+            (*layers, vm.dirty) = (&*layers - &disk, &vm.dirty - &memory);
         })
     }
 
     async fn rebase(&mut self, assignment: &Assignment) -> Result<()> {
         let base = self.head_disk(assignment).await?;
-        self.vm(|vm, _| vm.base = base)
+        self.vm(|vm, _| vm.rebase(assignment.head.clone().unwrap_or_default(), base))
     }
 
     async fn stand_by(

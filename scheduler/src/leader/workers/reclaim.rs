@@ -15,7 +15,7 @@ use crate::{
     leader::context::Context,
     ledger::Ledger,
     storage::{references, store_error},
-    stored::{Command, Operation, PlacementRecord, Sandbox},
+    stored::{Command, Operation, PlacementRecord, Sandbox, sandbox::Phase},
 };
 
 pub struct Reclaimer {
@@ -33,7 +33,13 @@ impl Reclaimer {
             return Bytes::new();
         }
         let tenant = ledger.tenants.get(&sandbox.tenant).unwrap_or_default();
-        let record = PlacementRecord { sandbox: sandbox.clone(), tenant }.encode_to_vec();
+        let mut sandbox = sandbox.clone();
+        if let Some(Phase::Placed(placement)) = &mut sandbox.phase {
+            // It may be collected long before a reclaim, and an unreadable root stops collection.
+            // A worker that reclaims a sandbox rebases it at once.
+            placement.previous_head = None;
+        }
+        let record = PlacementRecord { sandbox, tenant }.encode_to_vec();
         [self.record_hash(&record).as_bytes(), &record[..]].concat().into()
     }
 

@@ -199,6 +199,7 @@ impl WorkerSessions {
                     assignment.record = self.reclaimer.sign_record(ledger, sandbox);
                     assignment.incarnation = ledger.incarnation();
                     assignment.claimed_standby = sandbox.claimed_standby();
+                    assignment.awaits_rebase = ledger.awaits_rebase(sandbox);
                     self.cx.replica.feed.traces.stamp(sandbox, &mut assignment);
                     update.assignments.push(assignment);
                 }

@@ -79,6 +79,9 @@ impl History {
                 return;
             }
             19 => harness.register(worker),
+            0..=2 if harness.ledger.awaits_rebase(&sandbox) => {
+                harness.report(id, Payload::Rebased(sandbox.head.clone())).unwrap();
+            }
             _ => {}
         }
 

@@ -4,6 +4,7 @@ mod checkpoints;
 mod fleet;
 mod histories;
 mod memory;
+mod rebase;
 mod rules;
 mod standby;
 

@@ -96,6 +96,7 @@ pub fn create(
         ),
         finished: None,
         uncommitted: None,
+        rebased: None,
         problem: None,
     };
     let (released, enforced) = (handle.released.clone(), handle.enforced.clone());

@@ -24,7 +24,7 @@ use anyhow::{Result, bail};
 use coppice_proto::{
     Call, Code, Error, UploadId,
     cluster::{
-        Assignment, Captured, Empty, Operation, Reason, State,
+        Assignment, Captured, Empty, Images, Operation, Reason, State,
         operation::{Capture, Kind},
         sandbox_report::{Finished, Health, Payload},
     },
@@ -74,6 +74,8 @@ struct Sandbox {
     finished: Option<u64>,
     /// What the last capture uploaded, until an assignment shows whether it was committed.
     uncommitted: Option<Captured>,
+    /// The head that a rebase was last reported for, and the cluster's incarnation at the time.
+    rebased: Option<(Images, u32)>,
     problem: Option<Reason>,
 }
 
@@ -120,6 +122,8 @@ enum Event {
     Health(Option<Reason>),
     Idle,
     CheckpointDue,
+    /// The scheduler has heard that the VM reads from this head, in this incarnation.
+    RebaseReported(Images, u32),
 }
 
 impl Sandbox {
@@ -152,6 +156,9 @@ impl Sandbox {
                         self.report(Payload::Health(Health { problem })).await;
                     }
                     Event::CheckpointDue => self.report(Payload::CheckpointDue(Empty {})).await,
+                    Event::RebaseReported(head, incarnation) => {
+                        self.rebased = Some((head, incarnation));
+                    }
                     Event::Idle => self.report(Payload::Idle(Empty {})).await,
                 },
             }
@@ -390,7 +397,17 @@ impl Sandbox {
             reassigned.await;
             return Event::Assignment;
         };
-        let gate = &self.gate;
+        let (gate, reporter, assignment) = (&self.gate, &self.context.reporter, &self.assignment);
+        // A VM that has converged is rebased. The report gives way to any operation.
+        let is_reported = self.rebased.as_ref().is_some_and(|(head, incarnation)| {
+            Some(head) == assignment.head.as_ref() && *incarnation == assignment.incarnation
+        });
+        let is_awaited = assignment.awaits_rebase && !is_reported;
+        let report_rebase = async {
+            let head = assignment.head.clone().unwrap_or_default();
+            _ = reporter.report(assignment, Payload::Rebased(head.clone())).await;
+            Event::RebaseReported(head, assignment.incarnation)
+        };
         let running = converged && self.assignment.settled() == State::Running;
         let idle_limit = self.assignment.idle_suspend_s.map(|s| Duration::from_secs(s.into()));
         let interval = self.assignment.checkpoint_s.map(|s| Duration::from_secs(s.into()));
@@ -403,6 +420,7 @@ impl Sandbox {
             () = vm.ended() => Event::Ended,
             () = reassigned => Event::Assignment,
             () = tokio::time::sleep(RETRY_INTERVAL), if !stale && !converged => Event::Assignment,
+            event = report_rebase, if converged && is_awaited => event,
             problem = monitor::health(gate, vm, self.problem.as_ref()), if running => {
                 Event::Health(problem)
             }

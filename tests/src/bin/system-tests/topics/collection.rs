@@ -7,13 +7,14 @@ use coppice_client::api::{BranchSandbox, SandboxFilter};
 use coppice_tests::{Dev, host, until};
 
 use crate::{
-    fixtures::{MIB, Marks, random_bytes},
+    fixtures::{DROP_CACHES, MIB, Marks, random_bytes},
     test_env::{PREFIX, TestEnv},
 };
 
 cases! {
     branches_restore_whole_after_their_parent_is_collected.alone(),
     what_is_deleted_leaves_the_store.alone(),
+    a_running_sandbox_lets_go_of_its_snapshot_before_last.alone(),
     verify_finds_a_missing_short_or_altered_chunk.alone(),
     a_new_data_folder_is_refused_a_bucket_in_use.breakable(),
 }
@@ -70,6 +71,30 @@ async fn what_is_deleted_leaves_the_store(t: &TestEnv) -> Result<()> {
         Ok(host::bytes_under(&t.path("store")) < before + (1 << 20))
     })
     .await
+}
+
+async fn a_running_sandbox_lets_go_of_its_snapshot_before_last(t: &TestEnv) -> Result<()> {
+    let guest = t.sandbox().await?;
+    let (marks, earlier) = (Marks::new(&guest).await?, chunks(t));
+    guest.write("/root/data", &random_bytes(24 * MIB)).await?;
+    guest.sh(DROP_CACHES).await?;
+    let full = guest.snapshot().await?;
+    let mut added = chunks(t);
+    added.retain(|chunk| !earlier.contains(chunk));
+    let stored = || added.iter().map(|chunk| host::bytes_under(chunk)).sum::<u64>();
+    let before = stored();
+
+    guest.sh("dd if=/dev/zero of=/root/data bs=1M count=24 conv=notrunc,fsync").await?;
+    guest.snapshot().await?;
+    t.api().delete_snapshot(&full.id).await?;
+    // The file's first and last chunks hold other pages too.
+    until("the file's chunks to be collected", async || {
+        t.api().collect().await?;
+        Ok(stored() + (7 << 20) < before)
+    })
+    .await?;
+    assert_eq!(t.api().verify().await?.faults, []);
+    marks.check(&guest).await
 }
 
 async fn verify_finds_a_missing_short_or_altered_chunk(t: &TestEnv) -> Result<()> {

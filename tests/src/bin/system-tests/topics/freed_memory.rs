@@ -129,7 +129,6 @@ async fn memory_freed_after_a_snapshot_leaves_the_store(t: &TestEnv) -> Result<(
         Ok(!is_reported || vmm.private_bytes()? < held - 3 * BUFFER_BYTES / 2)
     })
     .await?;
-    // A running sandbox also keeps the snapshot before its latest.
     guest.snapshot().await?;
     guest.suspend().await?;
     t.api().delete_snapshot(&full.id).await?;
