@@ -197,7 +197,7 @@ async fn an_idle_guest_returns_the_cache_that_it_gained_and_keeps_its_templates(
     let guest = t.sandbox().await?;
     let (vmm, is_reported) = (guest.vm()?.vmm()?, has_balloon(&guest).await?);
     let write = format!("head -c {} /dev/urandom >/root/data; sync", 2 * BUFFER_BYTES);
-    let sum = guest.sh(&format!("{write}; cksum /root/data")).await?;
+    let sum = guest.sh(&format!("{write}; md5sum /root/data")).await?;
     let held = vmm.private_bytes()?;
     until("the host to get the cache back", async || {
         Ok(!is_reported || vmm.private_bytes()? < held - BUFFER_BYTES)
@@ -207,6 +207,6 @@ async fn an_idle_guest_returns_the_cache_that_it_gained_and_keeps_its_templates(
     // The template has run Python, and this guest has not.
     let cached = guest.sh("fincore -nbo RES $(realpath /usr/bin/python3)").await?;
     assert!(cached.parse::<u64>()? > 1 << 20, "{cached}");
-    assert_eq!(guest.sh("cksum /root/data").await?, sum);
+    assert_eq!(guest.sh("md5sum /root/data").await?, sum);
     Ok(())
 }

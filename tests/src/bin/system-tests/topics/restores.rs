@@ -23,7 +23,7 @@ pub const OUTGROW_OVERLAY: &str =
 const CHECK_LARGE: &str = "python3 -c \"f = open('/ram/large', 'rb')
 assert all(f.read(4096) == b'%4096d' % n for n in range(18000))\"";
 
-const SCRATCH_DIGEST: &str = "cksum /dev/shm/scratch";
+const SCRATCH_DIGEST: &str = "md5sum /dev/shm/scratch";
 
 /// The inode of the memory file that the guest's VMM maps.
 fn memory_file(guest: &Guest) -> Result<u64> {
