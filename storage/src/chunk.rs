@@ -2,6 +2,7 @@
 
 use std::{cell::RefCell, fmt, ops::Range, str::FromStr, sync::Arc};
 
+use parking_lot::Mutex;
 use ring::aead::{Aad, LessSafeKey, NONCE_LEN, Nonce};
 
 use crate::{Damage, DataKey, Error, KeyId, PAGE_LEN, Result, keys};
@@ -174,16 +175,33 @@ pub(crate) struct Packed {
     pub bytes: Vec<u8>,
 }
 
-pub(crate) struct Compressor(zstd::bulk::Compressor<'static>);
+/// Setting up zstd's tables takes longer than compressing a node, so a few sets are kept.
+static IDLE_COMPRESSORS: Mutex<Vec<zstd::bulk::Compressor<'static>>> = Mutex::new(Vec::new());
+const MAX_IDLE_COMPRESSORS: usize = 4;
+
+/// The option is empty only while this is dropped.
+pub(crate) struct Compressor(Option<zstd::bulk::Compressor<'static>>);
+
+impl Drop for Compressor {
+    fn drop(&mut self) {
+        let mut idle = IDLE_COMPRESSORS.lock();
+        if idle.len() < MAX_IDLE_COMPRESSORS {
+            idle.extend(self.0.take());
+        }
+    }
+}
 
 impl Compressor {
     pub fn new() -> Self {
-        Self(zstd::bulk::Compressor::new(ZSTD_LEVEL).expect("the level is one of zstd's"))
+        let idle = IDLE_COMPRESSORS.lock().pop();
+        let new = || zstd::bulk::Compressor::new(ZSTD_LEVEL).expect("the level is one of zstd's");
+        Self(Some(idle.unwrap_or_else(new)))
     }
 
     pub fn pack(&mut self, content: Content, plain: &[u8]) -> Packed {
         assert!(plain.len() <= content.max_len(), "a frame too long to read back");
-        let (codec, compressed) = match self.0.compress(plain) {
+        let zstd = self.0.as_mut().expect("it has not been dropped");
+        let (codec, compressed) = match zstd.compress(plain) {
             Ok(compressed) if compressed.len() < plain.len() => (ZSTD, Some(compressed)),
             _ => (RAW, None),
         };

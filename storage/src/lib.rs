@@ -70,6 +70,15 @@ async fn run_blocking<T: Send + 'static>(
     join_result(tokio::task::spawn_blocking(work).await)
 }
 
+/// Like [`run_blocking`], for work that only computes. If it `is_brief`, it runs here, since handing
+/// it to another thread and back would take longer.
+async fn compute<T: Send + 'static>(
+    is_brief: bool,
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    if is_brief { work() } else { run_blocking(work).await }
+}
+
 /// The outcome of a task, whose panic becomes the caller's.
 fn join_result<T>(outcome: Result<Result<T>, tokio::task::JoinError>) -> Result<T> {
     outcome.unwrap_or_else(|error| match error.try_into_panic() {

@@ -9,12 +9,14 @@ use tracing::Instrument;
 
 use crate::chunk::{Cipher, FrameRef, HEADER, Packed, Series, TAG_LEN};
 use crate::fetch::Fetcher;
-use crate::{DataKey, Error, Result, join_result, keys, run_blocking};
+use crate::{DataKey, Error, Result, compute, join_result, keys};
 
 /// The maximum chunk size. It is small enough to resend within the timeout, and lets collection
 /// free space in small steps.
 pub(crate) const CHUNK_LEN: u32 = 4 << 20;
 const CHUNKS_IN_FLIGHT: usize = 4;
+/// Encrypting this many bytes is quicker than handing them to another thread.
+const SHORT_CHUNK_LEN: u64 = 512 << 10;
 
 pub(crate) struct Packer {
     pub series: Arc<Series>,
@@ -76,11 +78,11 @@ impl Packer {
         state.wait_for_uploads(CHUNKS_IN_FLIGHT - 1).await?;
         let (series, chunk) = (self.series.clone(), state.chunk);
         state.chunk = state.chunk.checked_add(1).expect("an upload is under 16 PiB");
-        let len = state.end().into();
+        let len = u64::from(state.end());
         let frames = std::mem::take(&mut state.frames);
         let (cipher, fetcher) = (self.cipher.clone(), self.fetcher.clone());
         let send = async move {
-            let payload: PutPayload = run_blocking(move || {
+            let payload: PutPayload = compute(len <= SHORT_CHUNK_LEN, move || {
                 let sealed = frames.into_iter().map(|(frame, bytes)| cipher.seal(&frame, bytes));
                 Ok([Bytes::from_static(HEADER)]
                     .into_iter()

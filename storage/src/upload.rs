@@ -14,10 +14,12 @@ use crate::image::frames_of;
 use crate::packer::Packer;
 use crate::pages::{self, BATCHES_AT_ONCE, FileRun, PackedPages};
 use crate::{Change, DataKey, Error, ImageRef, MAX_IMAGE_LEN, PAGE_LEN, PAGE_SIZE, Result};
-use crate::{ObjectName, PageHints, manifest, run_blocking, to_usize};
+use crate::{ObjectName, PageHints, compute, manifest, run_blocking, to_usize};
 
 /// Sorting this many ranges is quicker than handing them to another thread.
 const FEW_RANGES: usize = 512;
+/// So is compressing this many bytes.
+const SHORT_BLOB_LEN: usize = 64 << 10;
 
 /// How many bytes an [`Appender`] buffers before it stores them.
 const APPEND_LEN: usize = 4 << 20;
@@ -168,8 +170,7 @@ impl Upload {
         self.prepare(parent).await?;
         let ranges: usize = changes.iter().map(|change| change.ranges.len()).sum();
         let len = parent.len;
-        let resolve = move || pages::resolve(changes, len);
-        let runs = if ranges <= FEW_RANGES { resolve()? } else { run_blocking(resolve).await? };
+        let runs = compute(ranges <= FEW_RANGES, move || pages::resolve(changes, len)).await?;
         let (zeros, runs): (Vec<_>, Vec<_>) = runs.into_iter().partition(FileRun::is_zeros);
         Ok((Written { parent, runs: runs.into() }, zeros.iter().map(Run::pages).collect()))
     }
@@ -295,7 +296,7 @@ impl Appender<'_> {
             let rest = &bytes[to_usize(runs[0].start - first) * PAGE_LEN..];
             let mut batch = rest[..len.min(rest.len())].to_vec();
             batch.resize(len, 0);
-            run_blocking(move || Ok(pages::pack(&runs, batch)))
+            compute(bytes.len() <= SHORT_BLOB_LEN, move || Ok(pages::pack(&runs, batch)))
         };
         let batches = pages::batches(Vec::from_iter(Some(first..so_far.pages())));
         self.extents.extend(self.upload.store_pages(batches, pack).await?);

@@ -9,13 +9,15 @@ use crate::chunk::{Compressor, Content, FrameRef};
 use crate::extent::{Extent, Run, overlay, within};
 use crate::fetch::Reader;
 use crate::packer::Packer;
-use crate::{Result, run_blocking};
+use crate::{Result, compute};
 
 /// How many pages must wait above a slot before its child is rewritten.
 ///
 /// With 64, a node of any level holds at most 1024 extents, some 6 KiB, and rewriting it is paid
 /// for by 256 KiB of changed pages. Readers do not depend on this number.
 const PUSH_DOWN_PAGES: u64 = 64;
+/// Encoding this many extents is quicker than handing them to another thread.
+const FEW_EXTENTS: usize = 256;
 
 /// Lays `changes` over the tree at `root`, in an image of `pages` pages, and returns the new root.
 pub(crate) async fn update(
@@ -70,8 +72,9 @@ fn rewrite<'a>(
         if node.extents.is_empty() && node.children.is_empty() {
             return Ok(None);
         }
-        let packed =
-            run_blocking(move || Ok(Compressor::new().pack(Content::Node, &node.encode())));
+        let is_small = node.extents.len() <= FEW_EXTENTS;
+        let pack = move || Ok(Compressor::new().pack(Content::Node, &node.encode()));
+        let packed = compute(is_small, pack);
         packer.append(packed.await?).await.map(Some)
     }
     .boxed()

@@ -20,6 +20,10 @@ use coppice_storage::{
 
 use super::free_blocks::FreeBlocks;
 
+/// Less changed memory than this is stored as it is. Searching it for pages that are stored already
+/// would slow the snapshot of an idle guest, and save little.
+const MIN_SEARCHED_BYTES: u64 = 4 << 20;
+
 /// A sandbox's or a template's keys. The first encrypts what it uploads.
 #[derive(Clone, Debug)]
 pub struct Keys(Vec<DataKey>);
@@ -150,6 +154,10 @@ impl Diff {
         let images = async {
             let memory = machine.memory_diff(parent.machine.as_ref());
             let (changes, memory) = tokio::try_join!(self.disk_changes(), memory)?;
+            if bytes_to_read(&memory) < MIN_SEARCHED_BYTES {
+                let disk = upload.write(&parent.disk, changes);
+                return Ok(tokio::try_join!(disk, upload.write(&memory.parent, memory.changes))?);
+            }
             let disk = ImageDiff { parent: parent.disk.clone(), changes };
             let hints = PageHints::beside(&self.layers);
             anyhow::Ok(upload.write_machine(disk, memory, &hints).await?)
@@ -187,6 +195,11 @@ impl MachineDiff {
             changes: vec![changed, Change::zeros(self.freed.clone())],
         })
     }
+}
+
+fn bytes_to_read(diff: &ImageDiff) -> u64 {
+    let in_files = diff.changes.iter().filter(|change| change.file.is_some());
+    in_files.flat_map(|change| &change.ranges).map(|range| range.end - range.start).sum()
 }
 
 async fn write_optional(upload: &Upload, bytes: Option<&[u8]>) -> Result<Option<ImageRef>> {
