@@ -111,7 +111,7 @@ impl StoreConfig {
         Self {
             memory_cache_bytes: (memory_bytes / 128).clamp(32 << 20, 2 << 30),
             // A request mostly waits, and holds at most 3 MiB while it is decoded.
-            prefetch_requests: (cores * 48).min(one_for_each(32)).clamp(16, 1024),
+            prefetch_requests: (cores * 64).min(one_for_each(32)).clamp(16, 1024),
             upload_requests: (cores * 4).min(one_for_each(256)).clamp(8, 128),
             ..self
         }
@@ -178,9 +178,9 @@ mod tests {
             (config.memory_cache_bytes >> 20, config.prefetch_requests, config.upload_requests)
         };
         assert_eq!(limits(1, 0), (32, 16, 8));
-        assert_eq!(limits(2, 4), (32, 96, 8));
+        assert_eq!(limits(2, 4), (32, 128, 8));
         assert_eq!(limits(64, 4), (32, 128, 16));
-        assert_eq!(limits(16, 64), (512, 768, 64));
+        assert_eq!(limits(16, 64), (512, 1024, 64));
         assert_eq!(limits(192, 1024), (2048, 1024, 128));
     }
 

@@ -54,7 +54,7 @@ pub async fn sixteen_at_once(servers: &Servers) -> Result<Measurement> {
             set_bytes / MIB
         ),
         figures: vec![
-            times.figure("all fetched, p50", 50).target(Target::RatioAtMost(3.0)),
+            times.figure("all fetched", 50).target(Target::RatioAtMost(3.0)),
             cpu_figure("CPU time a core, the store and the delaying proxy, p50", 0),
             cpu_figure("CPU time a core, the whole host, p50", 1),
         ],
