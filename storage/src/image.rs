@@ -94,10 +94,26 @@ impl Image {
 
     /// Like [`Self::read`], if all that it needs is in memory. It does no I/O and starts no fetch.
     pub fn try_read(&self, offset: u64, len: u64) -> Option<Bytes> {
+        let (bytes, extents) = self.try_lookup(offset, len)?;
+        assemble(&bytes, &extents, |frame| self.reader.cached_pages(frame))
+    }
+
+    /// Like [`Self::try_read`], but a read within one frame may take it from the disk cache. So it
+    /// may block on the host's disk. Longer reads are left to [`Self::read`], which is parallel.
+    pub fn try_read_blocking(&self, offset: u64, len: u64) -> Option<Bytes> {
+        let (bytes, extents) = self.try_lookup(offset, len)?;
+        assemble(&bytes, &extents, |frame| match self.reader.cached_pages(frame) {
+            None if extents.len() == 1 => self.reader.load_from_disk(frame),
+            cached => cached,
+        })
+    }
+
+    /// The part of a read that lies within the image, and its extents, if their nodes are in memory.
+    fn try_lookup(&self, offset: u64, len: u64) -> Option<(Range<u64>, Vec<Extent>)> {
         let bytes = self.clamp(offset, len).ok()?;
         let wanted = union([self.pages_of(&bytes)]);
         let extents = manifest::lookup_cached(&self.reader, self.reference.root.as_ref(), wanted)?;
-        assemble(&bytes, &extents, |frame| self.reader.cached_pages(frame))
+        Some((bytes, extents))
     }
 
     /// The bytes of `ranges` laid end to end, each cut short where the image ends. At most 1 GiB at

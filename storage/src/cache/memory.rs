@@ -48,7 +48,7 @@ impl<V: Clone + Send + 'static> MemoryCache<V> {
         Some(entry.value.clone())
     }
 
-    /// Must be called within a runtime.
+    /// Outside a runtime this starts no sweep, and leaves that to a later call.
     pub fn insert(self: &Arc<Self>, key: CacheKey, value: V, weight: u64) {
         if weight > self.shard_limit {
             return;
@@ -60,8 +60,10 @@ impl<V: Clone + Send + 'static> MemoryCache<V> {
             shard.remove_oldest();
         }
         drop(shard);
-        if !self.sweeping.swap(true, Ordering::SeqCst) {
-            tokio::spawn(Self::sweep_until_empty(Arc::downgrade(self), self.idle));
+        if let Ok(runtime) = tokio::runtime::Handle::try_current()
+            && !self.sweeping.swap(true, Ordering::SeqCst)
+        {
+            runtime.spawn(Self::sweep_until_empty(Arc::downgrade(self), self.idle));
         }
     }
 

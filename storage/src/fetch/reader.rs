@@ -7,7 +7,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 
 use super::{Batch, CachePolicy, Fetcher, Frame};
 use crate::cache::CacheKey;
-use crate::chunk::FrameRef;
+use crate::chunk::{Cipher, FrameRef};
 use crate::manifest::Node;
 use crate::{Keyring, Result, run_blocking};
 
@@ -51,6 +51,15 @@ impl Reader {
 
     pub fn cached_pages(&self, frame: &FrameRef) -> Option<Bytes> {
         self.cached(frame)?.into_pages()
+    }
+
+    /// Brings a frame of pages from the cache of fetched frames into memory. It blocks.
+    pub fn load_from_disk(&self, frame: &FrameRef) -> Option<Bytes> {
+        let secret = self.keyring.get(frame.series.key).ok()?;
+        let (key, cipher) = (CacheKey::new(secret, frame), Cipher::new(secret, &frame.series));
+        let pages = self.fetcher.read_fetched(&cipher, &key, frame)?.into_pages()?;
+        self.fetcher.pages.insert(key, pages.clone(), pages.len() as u64);
+        Some(pages)
     }
 
     pub fn cached_node(&self, frame: &FrameRef) -> Option<Arc<Node>> {

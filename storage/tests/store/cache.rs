@@ -93,6 +93,25 @@ async fn a_read_from_memory_alone_makes_no_request() {
 }
 
 #[tokio::test]
+async fn a_blocking_read_takes_one_intact_frame_from_the_disk_cache() {
+    let fixture = cached(8 << 20);
+    let data = random_bytes(0, 48 * PAGE);
+    let reference = fixture.put(&data).await;
+    fixture.cold(&reference).read(0, pages(0..32).end).await.unwrap();
+    let (image, spy) = restart(&fixture, &reference);
+    image.data_ranges().await.unwrap();
+    assert_eq!(image.try_read_blocking(0, pages(0..32).end), None, "two frames");
+    assert_eq!(image.try_read_blocking(pages(0..32).end, 1), None, "never fetched");
+    assert_eq!(image.try_read_blocking(5, 9000).unwrap(), data[5..9005]);
+    assert_eq!(image.try_read(0, 1).unwrap(), data[..1]);
+
+    for file in cache_files(&fixture) {
+        fs::write(file, random_bytes(1, 20 * PAGE)).unwrap();
+    }
+    assert_eq!((image.try_read_blocking(pages(0..16).end, 1), spy.counts().gets), (None, 0));
+}
+
+#[tokio::test]
 async fn what_was_prefetched_is_read_after_a_restart_with_no_request() {
     let fixture = cached(8 << 20);
     let data = random_bytes(0, 300 * PAGE);

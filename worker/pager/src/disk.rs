@@ -74,7 +74,7 @@ impl Disk {
         // The base is taken after the layers, as in `read_once`.
         let base = self.base.lock().clone();
         for gap in gaps {
-            let data = base.try_read(offset + gap.start as u64, gap.len())?;
+            let data = base.try_read_blocking(offset + gap.start as u64, gap.len())?;
             self.hints.record(offset + gap.start as u64, &data);
             buffer[gap].copy_from_slice(&data);
         }

@@ -42,6 +42,14 @@ impl Source {
         Some(data)
     }
 
+    /// Like [`Self::try_read`], but a short read may wait for the chunk cache on the host's disk.
+    pub fn try_read_blocking(&self, offset: u64, len: usize) -> Option<Bytes> {
+        let len = len as u64;
+        let data = self.image.try_read_blocking(offset, len)?;
+        self.read_ahead_of(offset..offset + len);
+        Some(data)
+    }
+
     fn read_ahead_of(&self, read: Range<u64>) {
         let ahead = self.runs.lock().follow(read);
         self.prefetch(ahead.into_iter().collect());
