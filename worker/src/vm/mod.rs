@@ -276,11 +276,12 @@ impl Vm {
         let dir = &self.id.dir;
         let pages = dir.begin_save()?;
         let save = self.liveness.with_timeout(SAVE_TIMEOUT, self.monitor.save(pages));
-        let freed = Phase::Save.of(save).await?;
+        let lookups = self.host.gateway.lookups(dir.name());
+        let (freed, lookups) = tokio::join!(Phase::Save.of(save), lookups);
+        let freed = freed?;
         dir.end_save()?;
         let seal = Phase::Seal.of(self.liveness.pager.client.seal(&self.liveness.name));
-        let (sealed, lookups) = tokio::join!(seal, self.host.gateway.lookups(dir.name()));
-        self.sealed = Some(sealed?);
+        self.sealed = Some(seal.await?);
 
         // The VMM wrote these, and may be compromised.
         let (files, mut devices) = (dir.files(), Vec::new());

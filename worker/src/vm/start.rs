@@ -208,8 +208,8 @@ impl Start<'_> {
             disk: from.disk.clone(),
             layers: dir.layers(),
             keys: keys.to_vec(),
-            // The download starts now. Pages can be pushed only once the file has been opened.
-            prefetch: prefetch.clone(),
+            // A current pager is asked later, and only for what the page cache lacks.
+            prefetch: if pager.client.is_held() { Vec::new() } else { prefetch.clone() },
         }));
         let limits = Limits {
             // One more for the VMM's own threads.

@@ -13,8 +13,8 @@ use crate::{
 };
 
 /// The wait before each look at the pages that the guest has touched. The first look finds what it
-/// needed to wake.
-const WAITS_MS: [u64; 4] = [0, 125, 375, 1500];
+/// needed to wake, and waits only so as not to compete with the report of the start.
+const WAITS_MS: [u64; 4] = [25, 100, 375, 1500];
 /// Fetching more memory ahead would cost a guest that does not need it again.
 const MAX_BYTES: usize = 64 << 20;
 const PAGE_BYTES: usize = 4096;

@@ -55,6 +55,8 @@ impl Attachments {
         let attachment = self.get(name)?;
         if let Some(share) = &attachment.memory {
             check(memory, share.image.len())?;
+            // This downloads in fewer and larger requests than the pushes, which join it.
+            share.source.prefetch(memory.to_vec());
             let (files, inode, batches) = (self.files.clone(), share.inode, batches(memory));
             share.source.in_background(move |image| async move {
                 let pushes = stream::iter(batches)
