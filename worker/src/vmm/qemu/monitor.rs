@@ -1,6 +1,6 @@
 //! Pauses, resumes and saves a QEMU guest.
 
-use std::ops::Range;
+use std::{ops::Range, time::Duration};
 
 use anyhow::{Result, ensure};
 use async_trait::async_trait;
@@ -12,6 +12,8 @@ use crate::{
     sys::process::Process,
     vmm::{Files, Launch, MemoryMap, Monitor, Pages, name, page_diff::PageDiff},
 };
+
+const SOCKET_POLL_INTERVAL: Duration = Duration::from_micros(500);
 
 pub struct QemuMonitor {
     process: Process,
@@ -30,7 +32,16 @@ impl Monitor for QemuMonitor {
     async fn start(&mut self, launch: &Launch) -> Result<()> {
         if let Some(overlay) = &launch.overlay {
             let started = Phase::Start.of(execute(&self.process, "query-status", json!({})));
-            (self.diff, ()) = tokio::try_join!(overlay.write_once_mapped(&self.process), started)?;
+            let write = async {
+                // Reading QEMU's maps takes a lock that its loader needs for each library. It makes
+                // its socket after those are loaded, and before it maps the guest's memory.
+                let socket = self.process.proc("root").join(name::SOCKET);
+                while socket.symlink_metadata().is_err() {
+                    tokio::time::sleep(SOCKET_POLL_INTERVAL).await;
+                }
+                overlay.write_once_mapped(&self.process).await
+            };
+            (self.diff, ()) = tokio::try_join!(write, started)?;
             execute(&self.process, "migrate-incoming", json!({"uri": DEVICES_URI})).await?;
         }
         // The command line has configured everything. If the state is still loading, QEMU resumes
