@@ -2,14 +2,18 @@
 //!
 //! openraft, sled and the network each have a cost for every record, which is more than applying
 //! most entries takes. So the leader writes in rounds. A round takes every entry that is waiting,
-//! and the next begins once those are applied. No timer is involved, so a lone entry goes at once.
+//! and the next begins once those are applied.
+//!
+//! Callers that get their answers often write again at once. A round that began without them would
+//! leave them waiting for all of it, and every member would sync twice as often. So a busy leader
+//! lingers briefly between rounds. With only a few writers, it never does.
 //!
 //! Here an *entry* is one command, and a *record* is what openraft calls an entry of its log.
 //!
 //! A batch changes only how entries are stored. They are applied one by one in the order of their
 //! arrival, and each gets its own revision and its own verdict, after its record is committed.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use coppice_proto::Error;
@@ -19,7 +23,10 @@ use openraft::{
     impls::ProgressResponder,
     type_config::alias::LeaderIdOf,
 };
-use tokio::sync::{mpsc, oneshot};
+use tokio::{
+    sync::{mpsc, oneshot},
+    time::{Instant, timeout_at},
+};
 
 use super::{
     Member, Proposal, Types, Verdict,
@@ -34,6 +41,12 @@ use super::{
 const BATCH_BYTES: usize = 4 << 10;
 /// Limits how long Raft is busy with one round, during which it sends no heartbeat.
 const ROUND_ENTRIES: usize = 4096;
+/// How long after a round the next may wait for more entries. The timer adds up to as much again.
+const LINGER: Duration = Duration::from_millis(1);
+/// The leader lingers only if at least this many entries were in the last round or waiting for it.
+const MIN_WRITERS: usize = 8;
+/// A round with this many entries gains little from more, so it does not wait for them.
+const ENOUGH_ENTRIES: usize = 128;
 
 /// Why an entry has no verdict.
 #[derive(Clone)]
@@ -76,8 +89,12 @@ struct Writer {
 
 impl Writer {
     async fn run(self, mut queue: mpsc::UnboundedReceiver<(Bytes, Reply)>) {
-        let mut waiting = Vec::new();
+        let (mut waiting, mut writers, mut deadline) = (Vec::new(), 0, Instant::now());
         while queue.recv_many(&mut waiting, ROUND_ENTRIES).await > 0 {
+            if writers >= MIN_WRITERS && Instant::now() < deadline {
+                gather(&mut queue, &mut waiting, ENOUGH_ENTRIES.min(writers), deadline).await;
+            }
+            let (taken, mut queued) = (waiting.len(), None);
             // Format 3 has no batches.
             let limit = if self.state.ledger.read().has_format_4() { BATCH_BYTES } else { 0 };
             let mut submitted = Vec::new();
@@ -85,7 +102,10 @@ impl Writer {
                 submitted.push((self.submit(Proposal::of(entries)).await, replies));
             }
             for (outcome, replies) in submitted {
-                match outcome.await {
+                let outcome = outcome.await;
+                // Count before the first answer, or a caller that writes again would count twice.
+                queued = queued.or(Some(queue.len()));
+                match outcome {
                     Ok(verdicts) => {
                         replies.into_iter().zip(verdicts).for_each(|(to, it)| _ = to.send(Ok(it)));
                     }
@@ -94,6 +114,7 @@ impl Writer {
                     }
                 }
             }
+            (writers, deadline) = (taken + queued.unwrap_or(0), Instant::now() + LINGER);
         }
     }
 
@@ -119,6 +140,19 @@ impl Writer {
     }
 }
 
+/// Receives until `waiting` has `count` items, or the deadline has passed.
+async fn gather<T>(
+    queue: &mut mpsc::UnboundedReceiver<T>,
+    waiting: &mut Vec<T>,
+    count: usize,
+    deadline: Instant,
+) {
+    let fill = async {
+        while waiting.len() < count && queue.recv_many(waiting, ROUND_ENTRIES - count).await > 0 {}
+    };
+    _ = timeout_at(deadline, fill).await;
+}
+
 /// Splits entries, in order, into batches of at most `limit` bytes. A larger entry is alone in its
 /// batch.
 fn split<T>(waiting: impl Iterator<Item = (Bytes, T)>, limit: usize) -> Vec<(Vec<Bytes>, Vec<T>)> {
@@ -142,6 +176,24 @@ fn split<T>(waiting: impl Iterator<Item = (Bytes, T)>, limit: usize) -> Vec<(Vec
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[tokio::test]
+    async fn lingering_ends_at_the_count_or_the_deadline_and_loses_nothing() {
+        let ((sender, mut queue), mut waiting) = (mpsc::unbounded_channel(), vec![0]);
+        let send = async {
+            for item in 1..3 {
+                tokio::task::yield_now().await;
+                sender.send(item).unwrap();
+            }
+        };
+        let far = Instant::now() + Duration::from_hours(1);
+        tokio::join!(gather(&mut queue, &mut waiting, 3, far), send);
+        assert_eq!(waiting, [0, 1, 2]);
+
+        sender.send(3).unwrap();
+        gather(&mut queue, &mut waiting, 9, Instant::now() + LINGER).await;
+        assert_eq!(waiting, [0, 1, 2, 3]);
+    }
 
     #[test]
     fn batches_keep_their_order_and_their_limit() {
