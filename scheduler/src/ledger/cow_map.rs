@@ -56,6 +56,13 @@ impl<K: Clone + Default + Ord, V: Clone> CowMap<K, V> {
         self.pages.into_values().flat_map(values)
     }
 
+    /// Allocates once, where collecting [`Self::into_values`] would leave a trail of smaller vectors.
+    pub fn into_vec(self) -> Vec<V> {
+        let mut values = Vec::with_capacity(self.len);
+        values.extend(self.into_values());
+        values
+    }
+
     pub fn insert(&mut self, key: K, value: V) -> Option<V> {
         let page = match self.pages.range_mut(..=&key).next_back() {
             Some((_, page)) => page,

@@ -188,7 +188,7 @@ impl Ledger {
             self.builds.freeze(),
             self.artifacts.freeze(),
         ];
-        || [header].into_iter().chain(tables.map(|rows| rows.into_values().collect())).collect()
+        || [header].into_iter().chain(tables.map(|rows| rows.into_vec())).collect()
     }
 
     pub fn load(sections: Sections) -> io::Result<Self> {

@@ -37,8 +37,8 @@ use super::{
 /// The most that a batch of several entries holds. sled keeps up to 17 records in a page, whatever
 /// their size, so this makes pages of at most 68 KiB. Twice as much would pass the 128 KiB at which
 /// sled gives a page a file of its own, with more syncs. It would also double the memory of the
-/// hundreds of pages that sled always caches.
-const BATCH_BYTES: usize = 4 << 10;
+/// hundreds of pages that sled always caches. With its framing, a record fits a block of 4 KiB.
+const BATCH_BYTES: usize = 3840;
 /// Limits how long Raft is busy with one round, during which it sends no heartbeat.
 const ROUND_ENTRIES: usize = 4096;
 /// How long after a round the next may wait for more entries. The timer adds up to as much again.
