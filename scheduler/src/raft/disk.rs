@@ -23,10 +23,6 @@ pub const WATERMARK_FILE: &str = "watermark";
 
 /// The newest entries are read from memory, and older ones hardly ever.
 const CACHE_BYTES: u64 = 1 << 20;
-/// sled evicts from each of its cache's 256 shards only at every 64th access to that shard. A page
-/// of the log gets about 20 accesses while its 9 records are written, so each shard would hold up
-/// to 4 pages, whatever [`CACHE_BYTES`] says. This many reads after each write bring that to 1.
-const READS_TO_EVICT: usize = 6;
 /// How long a scheduler that has just stopped may take to release the directory's lock.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -139,11 +135,7 @@ impl Disk for Sled {
     }
 
     fn put(&self, key: &[u8], value: Vec<u8>) -> io::Result<()> {
-        self.reserve.with_space(|| self.db.insert(key, value))??;
-        for _ in 0..READS_TO_EVICT {
-            self.db.contains_key(key)?;
-        }
-        Ok(())
+        Ok(self.reserve.with_space(|| self.db.insert(key, value))?.map(drop)?)
     }
 
     fn remove(&self, keys: Vec<Bytes>) -> io::Result<()> {
