@@ -123,7 +123,7 @@ enum Event {
     Idle,
     CheckpointDue,
     /// The scheduler has heard that the VM reads from this head, in this incarnation.
-    RebaseReported(Images, u32),
+    RebaseReported(Box<Images>, u32),
 }
 
 impl Sandbox {
@@ -157,7 +157,7 @@ impl Sandbox {
                     }
                     Event::CheckpointDue => self.report(Payload::CheckpointDue(Empty {})).await,
                     Event::RebaseReported(head, incarnation) => {
-                        self.rebased = Some((head, incarnation));
+                        self.rebased = Some((*head, incarnation));
                     }
                     Event::Idle => self.report(Payload::Idle(Empty {})).await,
                 },
@@ -406,7 +406,7 @@ impl Sandbox {
         let report_rebase = async {
             let head = assignment.head.clone().unwrap_or_default();
             _ = reporter.report(assignment, Payload::Rebased(head.clone())).await;
-            Event::RebaseReported(head, assignment.incarnation)
+            Event::RebaseReported(head.into(), assignment.incarnation)
         };
         let running = converged && self.assignment.settled() == State::Running;
         let idle_limit = self.assignment.idle_suspend_s.map(|s| Duration::from_secs(s.into()));
