@@ -54,7 +54,7 @@ const PAGES_PER_SAMPLE: usize = 128;
 const MAX_SAMPLES: usize = 64;
 
 /// An image, and the changes that an upload is laying over it.
-pub(crate) struct Written<'a> {
+pub(crate) struct ChangedImage<'a> {
     pub parent: &'a ImageRef,
     pub runs: Arc<[FileRun]>,
 }
@@ -81,16 +81,16 @@ enum Uncached {
 }
 
 /// The changed pages of a memory image, in order, [`WINDOW_PAGES`] at a time.
-pub(crate) struct Windows<'a> {
+pub(crate) struct MemoryWindows<'a> {
     reader: &'a Reader,
-    unread: vec::IntoIter<Written<'a>>,
+    unread: vec::IntoIter<ChangedImage<'a>>,
 }
 
-impl<'a> Windows<'a> {
-    pub fn of(reader: &'a Reader, memory: &Written<'a>) -> Self {
+impl<'a> MemoryWindows<'a> {
+    pub fn of(reader: &'a Reader, memory: &ChangedImage<'a>) -> Self {
         let (batches, parent) = (pages::batches(memory.runs.to_vec()), memory.parent);
         let windows = batches.chunks(to_usize(WINDOW_PAGES / BATCH_PAGES));
-        let windows = windows.map(|batches| Written { parent, runs: batches.concat().into() });
+        let windows = windows.map(|batches| ChangedImage { parent, runs: batches.concat().into() });
         Self { reader, unread: Vec::from_iter(windows).into_iter() }
     }
 
@@ -103,14 +103,14 @@ impl<'a> Windows<'a> {
 /// One window of a memory image's changed pages.
 pub(crate) struct ChangedMemory<'a> {
     reader: &'a Reader,
-    memory: Written<'a>,
+    memory: ChangedImage<'a>,
     /// The pages that are not zeros, in order.
     fingerprints: Vec<(u64, Fingerprint)>,
     has_store_failed: AtomicBool,
 }
 
 impl<'a> ChangedMemory<'a> {
-    async fn read(reader: &'a Reader, memory: Written<'a>) -> Result<Self> {
+    async fn read(reader: &'a Reader, memory: ChangedImage<'a>) -> Result<Self> {
         let len = memory.parent.len;
         let fingerprints = in_parallel(pages::batches(memory.runs.to_vec()), |runs| {
             run_blocking(move || {
@@ -132,7 +132,7 @@ impl<'a> ChangedMemory<'a> {
     /// `stored` says where this upload has put the disk's changed pages.
     pub async fn deduplicate(
         mut self,
-        disk: &Written<'_>,
+        disk: &ChangedImage<'_>,
         stored: &[Extent],
         hints: &PageHints,
     ) -> Deduplicated {
@@ -173,7 +173,7 @@ impl<'a> ChangedMemory<'a> {
 
     async fn twins_on_disk(
         &self,
-        disk: &Written<'_>,
+        disk: &ChangedImage<'_>,
         stored: &[Extent],
         hints: &PageHints,
     ) -> Result<Vec<Candidate>> {
@@ -231,7 +231,7 @@ impl<'a> ChangedMemory<'a> {
     async fn equal_to_files(
         &self,
         candidates: Vec<(Candidate, u64)>,
-        disk: &Written<'_>,
+        disk: &ChangedImage<'_>,
     ) -> Result<Vec<Candidate>> {
         in_parallel(in_batches(candidates, to_usize(BATCH_PAGES)), |batch| {
             let (read_memory, read_disk) = (self.memory.page_reader(), disk.page_reader());
@@ -314,7 +314,7 @@ impl<'a> ChangedMemory<'a> {
     }
 }
 
-impl Written<'_> {
+impl ChangedImage<'_> {
     /// A function that reads one of the changed pages. It blocks.
     fn page_reader(&self) -> impl Fn(u64) -> Result<Vec<u8>> + Send + use<> {
         let (runs, len) = (self.runs.clone(), self.parent.len);
@@ -367,11 +367,11 @@ mod tests {
     use crate::chunk::{Content, Series};
     use crate::{Change, DataKey, Keyring, Store, StoreConfig};
 
-    fn written<'a>(parent: &'a ImageRef, bytes: &[u8]) -> Written<'a> {
+    fn written<'a>(parent: &'a ImageRef, bytes: &[u8]) -> ChangedImage<'a> {
         let file = Arc::new(tempfile::tempfile().unwrap());
         file.write_all_at(bytes, 0).unwrap();
         let change = Change { file: Some(file), ranges: Vec::from_iter(Some(0..parent.len)) };
-        Written { parent, runs: pages::resolve(vec![change], parent.len).unwrap().into() }
+        ChangedImage { parent, runs: pages::resolve(vec![change], parent.len).unwrap().into() }
     }
 
     #[test]
@@ -380,7 +380,7 @@ mod tests {
             Store::with_object_store(Arc::new(InMemory::new()), StoreConfig::new("memory:"));
         let parent = ImageRef::zeros((2 * WINDOW_PAGES + 1) * PAGE_SIZE);
         let reader = store.reader(Keyring::default());
-        let windows = Windows::of(&reader, &written(&parent, &[])).unread;
+        let windows = MemoryWindows::of(&reader, &written(&parent, &[])).unread;
         let pages = Vec::from_iter(windows.flat_map(|it| union(it.runs.iter().map(Run::pages))));
         let (one, two) = (WINDOW_PAGES, 2 * WINDOW_PAGES);
         assert_eq!(pages, [0..one, one..two, two..two + 1]);

@@ -7,7 +7,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 
 use crate::chunk::{FrameRef, MAX_FRAME_PAGES, check_upload_id};
 use crate::compact::Plan;
-use crate::dedup::{Windows, Written};
+use crate::dedup::{ChangedImage, MemoryWindows};
 use crate::extent::{Data, Extent, Pages, Run, overlay, push_page, union};
 use crate::fetch::Reader;
 use crate::image::frames_of;
@@ -80,7 +80,7 @@ impl Upload {
         };
         let read_memory = async {
             let (written, zeros) = self.resolve(&memory.parent, memory.changes).await?;
-            let mut windows = Windows::of(&self.reader, &written);
+            let mut windows = MemoryWindows::of(&self.reader, &written);
             let first = windows.read_next().await?;
             Result::Ok((first, windows, zeros))
         };
@@ -166,13 +166,13 @@ impl Upload {
         &self,
         parent: &'a ImageRef,
         changes: Vec<Change>,
-    ) -> Result<(Written<'a>, Vec<Pages>)> {
+    ) -> Result<(ChangedImage<'a>, Vec<Pages>)> {
         self.prepare(parent).await?;
         let ranges: usize = changes.iter().map(|change| change.ranges.len()).sum();
         let len = parent.len;
         let runs = compute(ranges <= FEW_RANGES, move || pages::resolve(changes, len)).await?;
         let (zeros, runs): (Vec<_>, Vec<_>) = runs.into_iter().partition(FileRun::is_zeros);
-        Ok((Written { parent, runs: runs.into() }, zeros.iter().map(Run::pages).collect()))
+        Ok((ChangedImage { parent, runs: runs.into() }, zeros.iter().map(Run::pages).collect()))
     }
 
     /// Stores changed pages of an image of `len` bytes, and notes them in `hints`.

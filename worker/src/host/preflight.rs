@@ -12,7 +12,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use nix::sys::statvfs::statvfs;
 
-pub use self::tuning::Advice;
+pub use self::tuning::HostCheck;
 pub use crate::sys::info::kvm;
 use crate::{
     sys::{
@@ -85,7 +85,7 @@ pub fn check(vmm: Vmm, vmm_dirs: &[PathBuf], data_dir: &Path) -> Vec<Check> {
 }
 
 /// Examines this host as one that runs hostile guests on Firecracker.
-pub fn advise(vmm_dirs: &[PathBuf], data_dir: &Path) -> Vec<Advice> {
+pub fn advise(vmm_dirs: &[PathBuf], data_dir: &Path) -> Vec<HostCheck> {
     let on_path = vmm_dirs.is_empty().then_some(None);
     let dirs = vmm_dirs.iter().map(|dir| Some(dir.as_path())).chain(on_path);
     let programs =

@@ -54,14 +54,14 @@ static OVERLAYS: Counter<1> = Counter::new(
 
 /// The small parts of a snapshot, which the worker reads itself. They are empty for a boot.
 #[derive(Default)]
-struct Saved {
+struct RestoreInputs {
     devices: Bytes,
     working_set: WorkingSet,
     lookups: Vec<String>,
 }
 
 /// Where a snapshot's memory differs from its template's.
-struct Difference {
+struct TemplateDifference {
     template: ImageRef,
     ranges: Vec<Range<u64>>,
 }
@@ -72,7 +72,7 @@ struct Difference {
 struct Unavailable;
 
 /// What a start is asked for.
-struct Start<'a> {
+struct StartRequest<'a> {
     host: &'a Arc<Host>,
     id: Identity,
     from: &'a Snapshot,
@@ -91,7 +91,7 @@ impl Vm {
         keys: &Keys,
         egress: Option<&EgressAttachment>,
     ) -> Result<Self> {
-        Start { host, id, from, keys, egress }.run(&[]).await
+        StartRequest { host, id, from, keys, egress }.run(&[]).await
     }
 
     /// As [`Self::start`], but on the memory file of the image `template`, if that is not empty and
@@ -104,11 +104,11 @@ impl Vm {
         keys: &Keys,
         egress: &EgressAttachment,
     ) -> Result<Self> {
-        Start { host, id, from, keys, egress: Some(egress) }.run(template).await
+        StartRequest { host, id, from, keys, egress: Some(egress) }.run(template).await
     }
 }
 
-impl Start<'_> {
+impl StartRequest<'_> {
     async fn run(&self, template: &[u8]) -> Result<Vm> {
         let (saved, difference) = Phase::Fetch.of(join(self.fetch(), self.compare(template))).await;
         let saved = saved?;
@@ -130,8 +130,8 @@ impl Start<'_> {
         Ok(vm)
     }
 
-    async fn fetch(&self) -> Result<Saved> {
-        let Some(machine) = &self.from.machine else { return Ok(Saved::default()) };
+    async fn fetch(&self) -> Result<RestoreInputs> {
+        let Some(machine) = &self.from.machine else { return Ok(RestoreInputs::default()) };
         let nothing = ImageRef::zeros(0);
         let read = |image: &ImageRef| {
             let image = self.host.store.image(image.clone(), self.keys.ring());
@@ -144,7 +144,7 @@ impl Start<'_> {
         let names = names.context("reading the names that the guest had looked up")?;
         // The working set only saves time, so a restore goes on without it.
         let working_set = working_set.ok().and_then(|bytes| WorkingSet::decode(bytes).ok());
-        Ok(Saved {
+        Ok(RestoreInputs {
             devices: devices.context("reading the device state")?,
             working_set: working_set.unwrap_or_default(),
             lookups: String::from_utf8_lossy(&names).lines().map(str::to_owned).collect(),
@@ -152,7 +152,7 @@ impl Start<'_> {
     }
 
     /// Returns the difference if it is small enough for an overlay.
-    async fn compare(&self, template: &[u8]) -> Option<Difference> {
+    async fn compare(&self, template: &[u8]) -> Option<TemplateDifference> {
         let machine = self.from.machine.as_ref().filter(|_| !template.is_empty())?;
         let compare = async {
             ensure!(self.host.pager.get().await?.client.is_held(), "the pager is too old");
@@ -161,7 +161,7 @@ impl Start<'_> {
                 .map(|image| self.host.store.image(image.clone(), self.keys.ring()));
             let ranges = timeout(COMPARE_TIMEOUT, own.difference(&other, MAX_OVERLAY_BYTES)).await;
             let ranges = ranges.context("comparing the manifests")??;
-            anyhow::Ok(ranges.map(|ranges| Difference { template, ranges }))
+            anyhow::Ok(ranges.map(|ranges| TemplateDifference { template, ranges }))
         };
         let difference = compare.await.context(Unavailable).inspect_err(give_up_overlay).ok()?;
         if difference.is_none() {
@@ -171,7 +171,11 @@ impl Start<'_> {
     }
 
     /// Prepares all that the VMM needs, and starts its process.
-    async fn spawn(&self, saved: &Saved, difference: Option<Difference>) -> Result<(Vm, Launch)> {
+    async fn spawn(
+        &self,
+        saved: &RestoreInputs,
+        difference: Option<TemplateDifference>,
+    ) -> Result<(Vm, Launch)> {
         let Self { host, id, from, keys, egress } = self;
         let Identity { dir, size, .. } = id;
         let slot = Phase::Slot.of(host.slots.take()).await?;
@@ -188,7 +192,7 @@ impl Start<'_> {
 
         let mut prefetch = saved.working_set.memory_ranges();
         let (mut mapped, mut overlay) = (from.machine.as_ref().map(|it| it.memory.clone()), None);
-        if let Some(Difference { template, ranges }) = difference {
+        if let Some(TemplateDifference { template, ranges }) = difference {
             // The kernel reads each page of the file before it lets the page be overwritten.
             prefetch = [&ranges[..], &prefetch[..]].concat();
             mapped = Some(template);

@@ -20,14 +20,14 @@ const VULNERABILITIES: &str = "sys/devices/system/cpu/vulnerabilities";
 
 /// One setting of the host.
 #[derive(Debug)]
-pub struct Advice {
+pub struct HostCheck {
     pub name: &'static str,
     pub finding: String,
     /// What to do, unless the setting is right.
     pub remedy: Option<&'static str>,
 }
 
-impl Advice {
+impl HostCheck {
     fn ok(name: &'static str, finding: impl Into<String>) -> Self {
         Self { name, finding: finding.into(), remedy: None }
     }
@@ -43,7 +43,7 @@ impl Advice {
 
 /// Examines the host whose filesystem is at `root`. The jailer trusts what is at `trusted`, which
 /// are absolute paths without links.
-pub(crate) fn advise(root: &Path, trusted: &[PathBuf]) -> Vec<Advice> {
+pub(crate) fn advise(root: &Path, trusted: &[PathBuf]) -> Vec<HostCheck> {
     let host = Settings(root);
     vec![
         host.swap(),
@@ -72,66 +72,66 @@ impl Settings<'_> {
         self.read(path).split_whitespace().next()?.parse().ok()
     }
 
-    fn swap(&self) -> Advice {
+    fn swap(&self) -> HostCheck {
         let table = self.read("proc/swaps");
         let areas = table.lines().skip(1).filter_map(|line| line.split_whitespace().next());
         let on_disk = Vec::from_iter(areas.filter(|area| !area.starts_with("/dev/zram")));
         if on_disk.is_empty() {
-            return Advice::ok("swap", "none on disk");
+            return HostCheck::ok("swap", "none on disk");
         }
         let finding = format!("guests' memory can be written to {}", on_disk.join(", "));
-        Advice::warn("swap", finding, "swapoff -a, and take it out of /etc/fstab; or encrypt it")
+        HostCheck::warn("swap", finding, "swapoff -a, and take it out of /etc/fstab; or encrypt it")
     }
 
-    fn ksm(&self) -> Advice {
+    fn ksm(&self) -> HostCheck {
         if self.number("sys/kernel/mm/ksm/run") != Some(1) {
-            return Advice::ok("ksm", "off");
+            return HostCheck::ok("ksm", "off");
         }
         let finding = "pages are merged, so timing can reveal what another process holds";
-        Advice::warn("ksm", finding, "echo 0 > /sys/kernel/mm/ksm/run")
+        HostCheck::warn("ksm", finding, "echo 0 > /sys/kernel/mm/ksm/run")
     }
 
-    fn smt(&self) -> Advice {
+    fn smt(&self) -> HostCheck {
         if self.number("sys/devices/system/cpu/smt/active") != Some(1) {
-            return Advice::ok("smt", "off");
+            return HostCheck::ok("smt", "off");
         }
         let finding = "on, so two tenants can run on one core at once";
-        Advice::warn("smt", finding, "echo off > /sys/devices/system/cpu/smt/control")
+        HostCheck::warn("smt", finding, "echo off > /sys/devices/system/cpu/smt/control")
     }
 
-    fn mitigations(&self) -> Advice {
+    fn mitigations(&self) -> HostCheck {
         let files = fs::read_dir(self.0.join(VULNERABILITIES)).into_iter().flatten().flatten();
         let mut names = Vec::from_iter(files.filter_map(|it| it.file_name().into_string().ok()));
         let remedy = "update the kernel and the microcode, and boot without mitigations=off";
         if names.is_empty() {
-            return Advice::warn("mitigations", "the kernel reports on none", remedy);
+            return HostCheck::warn("mitigations", "the kernel reports on none", remedy);
         }
         // "SMT vulnerable" has a small letter, and is left to the check of SMT.
         names.retain(|name| self.read(&format!("{VULNERABILITIES}/{name}")).contains("Vulnerable"));
         names.sort();
         if names.is_empty() {
-            return Advice::ok("mitigations", "the kernel knows of no open CPU vulnerability");
+            return HostCheck::ok("mitigations", "the kernel knows of no open CPU vulnerability");
         }
-        Advice::warn("mitigations", format!("vulnerable to {}", names.join(", ")), remedy)
+        HostCheck::warn("mitigations", format!("vulnerable to {}", names.join(", ")), remedy)
     }
 
-    fn ecc(&self) -> Advice {
+    fn ecc(&self) -> HostCheck {
         if self.0.join("sys/devices/system/edac/mc/mc0").exists() {
-            return Advice::ok("ecc", "the kernel monitors error-correcting memory");
+            return HostCheck::ok("ecc", "the kernel monitors error-correcting memory");
         }
         let remedy = "against Rowhammer, confirm that the memory has ECC and target row refresh";
-        Advice::warn("ecc", "the kernel sees no error-correcting memory", remedy)
+        HostCheck::warn("ecc", "the kernel sees no error-correcting memory", remedy)
     }
 
-    fn timer_period(&self) -> Advice {
+    fn timer_period(&self) -> HostCheck {
         let Some(period) = self.number("sys/module/kvm/parameters/min_timer_period_us") else {
-            return Advice::warn(
+            return HostCheck::warn(
                 "kvm timers",
                 "KVM is not loaded",
                 "modprobe kvm_intel or kvm_amd",
             );
         };
-        Advice::unless(
+        HostCheck::unless(
             period >= MIN_TIMER_PERIOD_US,
             "kvm timers",
             format!("a guest's periodic timer can fire every {period} µs"),
@@ -141,18 +141,18 @@ impl Settings<'_> {
 
     /// KVM moves a thread into the cgroup of each new VM. Linux 6.0 made such a move slow, and 6.13
     /// no longer needs it.
-    fn cgroup_lock(&self) -> Advice {
+    fn cgroup_lock(&self) -> HostCheck {
         const NAME: &str = "cgroup lock";
         let series = info::series(&self.read("proc/sys/kernel/osrelease"));
         let minor = series.strip_prefix("6.").and_then(|minor| minor.parse::<u32>().ok());
         let mounts = self.read("proc/mounts");
         let mut cgroups = mounts.lines().filter(|line| line.contains(info::CGROUP_ROOT));
         if minor.is_none_or(|minor| minor >= 13) {
-            return Advice::ok(NAME, format!("Linux {series} is not affected"));
+            return HostCheck::ok(NAME, format!("Linux {series} is not affected"));
         } else if self.read("sys/module/kvm/parameters/nx_huge_pages") == "never" {
-            return Advice::ok(NAME, "avoided by nx_huge_pages=never");
+            return HostCheck::ok(NAME, "avoided by nx_huge_pages=never");
         } else if cgroups.any(|line| line.contains("favordynmods")) {
-            return Advice::ok(NAME, "made quick by favordynmods");
+            return HostCheck::ok(NAME, "made quick by favordynmods");
         }
         // On any other CPU, that parameter would turn off a mitigation that the host needs.
         let remedy = if self.read(&format!("{VULNERABILITIES}/itlb_multihit")) == "Not affected" {
@@ -162,24 +162,24 @@ impl Settings<'_> {
         } else {
             "boot with cgroup_favordynmods=true"
         };
-        Advice::warn(NAME, format!("on Linux {series}, each new VM can wait for it"), remedy)
+        HostCheck::warn(NAME, format!("on Linux {series}, each new VM can wait for it"), remedy)
     }
 
-    fn console(&self) -> Advice {
+    fn console(&self) -> HostCheck {
         let level = self.number("proc/sys/kernel/printk").unwrap_or_default();
         let finding = format!("the kernel's log level for it is {level}");
         let remedy = "dmesg --console-level 1, or each new VM waits for messages about its taps";
-        Advice::unless(level <= QUIET_LOG_LEVEL, "console", finding, remedy)
+        HostCheck::unless(level <= QUIET_LOG_LEVEL, "console", finding, remedy)
     }
 
-    fn map_count(&self) -> Advice {
+    fn map_count(&self) -> HostCheck {
         let count = self.number("proc/sys/vm/max_map_count").unwrap_or_default();
         let finding = format!("a VMM may have {count}, and freed guest memory adds to them");
         let remedy = "sysctl vm.max_map_count=1048576";
-        Advice::unless(count >= MIN_MAP_COUNT, "mappings", finding, remedy)
+        HostCheck::unless(count >= MIN_MAP_COUNT, "mappings", finding, remedy)
     }
 
-    fn trusted_paths(&self, trusted: &[PathBuf]) -> Advice {
+    fn trusted_paths(&self, trusted: &[PathBuf]) -> HostCheck {
         let root_uid = self.0.metadata().map_or(0, |it| it.uid());
         let is_exposed = |path: &&Path| {
             let found = self.0.join(path.strip_prefix("/").unwrap_or(path)).metadata();
@@ -190,8 +190,8 @@ impl Settings<'_> {
             })
         };
         match trusted.iter().flat_map(|path| path.ancestors()).find(is_exposed) {
-            None => Advice::ok("jailer's paths", "only root can change them"),
-            Some(path) => Advice::warn(
+            None => HostCheck::ok("jailer's paths", "only root can change them"),
+            Some(path) => HostCheck::warn(
                 "jailer's paths",
                 format!("a user other than root can change {}", path.display()),
                 "chown root and chmod go-w it",
@@ -245,7 +245,7 @@ mod tests {
 
     fn warnings(root: &TempDir) -> Vec<String> {
         let all = advise(root.path(), &["/opt/vmm/jailer".into(), "/var/lib/absent".into()]);
-        let line = |it: Advice| Some(format!("{}: {}; {}", it.name, it.finding, it.remedy?));
+        let line = |it: HostCheck| Some(format!("{}: {}; {}", it.name, it.finding, it.remedy?));
         all.into_iter().filter_map(line).collect()
     }
 

@@ -16,7 +16,7 @@ use crate::{
     reconciler::{
         context::Context,
         eviction::Candidate,
-        standby::{Claim, Keep, StandbyHandle},
+        standby::{Claim, StandbyHandle, StandbyOffer},
     },
 };
 
@@ -31,7 +31,7 @@ pub struct Handle {
     adopted: CancellationToken,
     gate: Arc<RequestGate>,
     /// Is sent to before `released` is cancelled, if the VM may stay on standby.
-    keep: oneshot::Sender<Keep>,
+    keep: oneshot::Sender<StandbyOffer>,
 }
 
 /// How far the removal of a placement has come.

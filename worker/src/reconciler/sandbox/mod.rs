@@ -43,7 +43,7 @@ use super::{
     backend::{RunningVm, StandbyVm, VmSlot},
     context::Context,
     metrics,
-    standby::{Claim, DropReason, Keep, StandbyTask},
+    standby::{Claim, DropReason, StandbyOffer, StandbyTask},
 };
 use crate::{
     error::{ExitCause, OutOfMemory, explain},
@@ -472,7 +472,7 @@ impl Sandbox {
         self.context.backend.stop_vm(&self.placement).await;
     }
 
-    async fn tear_down(mut self, keep: Option<Keep>) {
+    async fn tear_down(mut self, keep: Option<StandbyOffer>) {
         self.gate.close(Code::StaleEpoch.because("the sandbox has left this worker"));
         let interrupted = self.gate.has_requests();
         self.gate.abort_requests(if self.is_suspending() { suspended() } else { Error::evicted() });

@@ -92,37 +92,37 @@ pub struct StandbyHandle {
     pub tenant: String,
     pub epoch: Epoch,
     pub since: Instant,
-    order: oneshot::Sender<Order>,
+    order: oneshot::Sender<StandbyOrder>,
 }
 
 /// Tells a placement's task that its suspend was committed as `head`, and that its VM may stay.
-pub struct Keep {
+pub struct StandbyOffer {
     head: Images,
-    order: oneshot::Receiver<Order>,
+    order: oneshot::Receiver<StandbyOrder>,
 }
 
-enum Order {
+enum StandbyOrder {
     Drop(DropReason),
     HandOver { start: Box<Assignment>, claim: oneshot::Sender<Box<dyn StandbyVm>> },
 }
 
 impl StandbyHandle {
-    pub fn new(removal: Removal, of: &Assignment, head: Images) -> (Self, Keep) {
+    pub fn new(removal: Removal, of: &Assignment, head: Images) -> (Self, StandbyOffer) {
         let (sender, order) = oneshot::channel();
         let (tenant, epoch) = (of.tenant.clone(), Epoch(of.epoch));
         let handle = Self { removal, tenant, epoch, since: Instant::now(), order: sender };
-        (handle, Keep { head, order })
+        (handle, StandbyOffer { head, order })
     }
 
     pub fn end(self, reason: DropReason) -> Removal {
-        _ = self.order.send(Order::Drop(reason));
+        _ = self.order.send(StandbyOrder::Drop(reason));
         self.removal
     }
 
     /// Hands the VM over to `start` if it fits, and otherwise ends it.
     pub fn hand_over(self, start: &Assignment) -> Claim {
         let (claim, claimed) = oneshot::channel();
-        _ = self.order.send(Order::HandOver { start: start.clone().into(), claim });
+        _ = self.order.send(StandbyOrder::HandOver { start: start.clone().into(), claim });
         claimed
     }
 }
@@ -137,8 +137,8 @@ pub struct StandbyTask {
 
 impl StandbyTask {
     /// Keeps `vm` until it is handed over or dropped. `interrupted` says that calls were open.
-    pub async fn run(self, vm: Option<Box<dyn RunningVm>>, interrupted: bool, keep: Keep) {
-        let Keep { head, order } = keep;
+    pub async fn run(self, vm: Option<Box<dyn RunningVm>>, interrupted: bool, keep: StandbyOffer) {
+        let StandbyOffer { head, order } = keep;
         let vm = vm.filter(|_| self.suspended.head == Some(head));
         metrics::record_standby_kept();
         let entered = timeout(ENTER_TIMEOUT, self.enter(vm, interrupted)).await;
@@ -153,9 +153,10 @@ impl StandbyTask {
         // The suspend's caller waits for this report, even if the VM is handed over first.
         let mut ready = pin!(self.report(Payload::Cleared(Empty {})).fuse());
         let reason = match self.wait(&*vm, order, &mut ready).await {
-            Order::Drop(reason) => reason,
-            Order::HandOver { start, .. } if !self.fits(&start) => DropReason::Released,
-            Order::HandOver { start, claim } => match vm.hand_over(&PlacementId::of(&start)) {
+            StandbyOrder::Drop(reason) => reason,
+            StandbyOrder::HandOver { start, .. } if !self.fits(&start) => DropReason::Released,
+            StandbyOrder::HandOver { start, claim } => match vm.hand_over(&PlacementId::of(&start))
+            {
                 Ok(()) => {
                     _ = claim.send(vm);
                     self.removal.cleared.cancel();
@@ -189,16 +190,16 @@ impl StandbyTask {
     async fn wait(
         &self,
         vm: &dyn StandbyVm,
-        order: oneshot::Receiver<Order>,
+        order: oneshot::Receiver<StandbyOrder>,
         meanwhile: impl Future<Output = ()>,
-    ) -> Order {
+    ) -> StandbyOrder {
         let Context { backend, standbys, standby_for, .. } = &*self.context;
         let _counted = standbys.add(backend.memory_used(&self.removal.placement));
         tokio::select! {
             biased;
-            () = vm.ended() => Order::Drop(DropReason::Failed),
-            order = order => order.unwrap_or(Order::Drop(DropReason::Shutdown)),
-            () = sleep(*standby_for) => Order::Drop(DropReason::Expired),
+            () = vm.ended() => StandbyOrder::Drop(DropReason::Failed),
+            order = order => order.unwrap_or(StandbyOrder::Drop(DropReason::Shutdown)),
+            () = sleep(*standby_for) => StandbyOrder::Drop(DropReason::Expired),
             never = meanwhile.then(|()| pending::<Infallible>()) => match never {},
         }
     }
@@ -263,7 +264,7 @@ pub struct StandbyUsage {
 pub struct StandbyTally(Mutex<StandbyUsage>);
 
 /// Counts one VM until it is dropped.
-struct Counted<'a> {
+struct TallyGuard<'a> {
     tally: &'a StandbyTally,
     memory_bytes: u64,
 }
@@ -283,15 +284,15 @@ impl StandbyTally {
         heartbeat
     }
 
-    fn add(&self, memory_bytes: u64) -> Counted<'_> {
+    fn add(&self, memory_bytes: u64) -> TallyGuard<'_> {
         let mut usage = self.0.lock();
         usage.vms += 1;
         usage.memory_bytes += memory_bytes;
-        Counted { tally: self, memory_bytes }
+        TallyGuard { tally: self, memory_bytes }
     }
 }
 
-impl Drop for Counted<'_> {
+impl Drop for TallyGuard<'_> {
     fn drop(&mut self) {
         let mut usage = self.tally.0.lock();
         usage.vms -= 1;
