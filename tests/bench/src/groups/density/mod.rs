@@ -5,13 +5,17 @@
 
 mod sandbox;
 
-use std::{sync::Arc, time::Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result};
 use coppice_client::api::{SandboxFilter, SandboxState};
 use coppice_tests::{Dev, DevOptions, MemoryCgroup, within};
 use coppice_worker::Overcommit;
 use futures::{StreamExt, TryStreamExt, future::try_join_all, stream};
+use tokio::time::timeout;
 
 use self::sandbox::{Sandbox, WrongResult};
 use super::memory::settle;
@@ -26,19 +30,20 @@ const HOST_MIB: u64 = 4096;
 const BURSTS_AT_ONCE: usize = 4;
 
 pub async fn against_last_release(_: &Servers) -> Result<Measurement> {
-    let name = if earlier::is_baseline() { "the baseline" } else { "the last release" };
-    let mut host = SmallHost::start(name, earlier::dev_options()?).await?;
-    let their_end = host.fill().await?;
-    let theirs = host.sandboxes.len() as f64;
-    // Its failure may have taken its pager, so it is neither checked nor stopped in order.
-    drop(host);
-
     let mut host = SmallHost::start("this build", DevOptions::default().seeded()).await?;
     let our_end = host.fill().await.with_context(|| host.dev.log_tail())?;
     let ours = host.sandboxes.len() as f64;
     let size_mib = host.sandboxes.first().with_context(|| our_end.clone())?.memory_mib;
     let killed = host.verify().await.with_context(|| host.dev.log_tail())?;
     host.dev.close().await?;
+    drop(host);
+
+    let name = if earlier::is_baseline() { "the baseline" } else { "the last release" };
+    let mut host = SmallHost::start(name, earlier::dev_options()?).await?;
+    let their_end = host.fill().await?;
+    let theirs = host.sandboxes.len() as f64;
+    // Its failure may have taken its pager, so it is neither checked nor stopped in order.
+    drop(host);
 
     let overcommit = ours * f64::from(size_mib) / HOST_MIB as f64;
     Ok(Measurement {
@@ -84,9 +89,13 @@ impl SmallHost {
 
     /// Adds sandboxes until a round fails, and says why it did. A wrong result is an error.
     async fn fill(&mut self) -> Result<String> {
-        let began = Instant::now();
+        let (began, mut longest_round) = (Instant::now(), None::<Duration>);
         while self.sandboxes.len() < scaled(usize::MAX, BURSTS_AT_ONCE) {
-            match within(180, "a round of bursts", self.round()).await.flatten() {
+            // A host that has run out of memory may hang where it should fail.
+            let limit = longest_round.map_or(Duration::MAX, |it| it * 2 + Duration::from_mins(1));
+            let (round_began, round) = (Instant::now(), timeout(limit, self.round()));
+            let round = async { round.await.context("a round of bursts hung")? };
+            match within(180, "a round of bursts", round).await.flatten() {
                 Ok(added) => self.sandboxes.extend(added),
                 Err(error) if error.is::<WrongResult>() => return Err(error),
                 Err(error) => {
@@ -94,6 +103,7 @@ impl SmallHost {
                     return Ok(error.root_cause().to_string());
                 }
             }
+            longest_round = longest_round.max(Some(round_began.elapsed()));
             settle().await;
             println!(
                 "  {}: {} fit, with {} MiB of anonymous memory, after {} s",

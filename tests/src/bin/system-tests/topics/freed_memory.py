@@ -42,7 +42,9 @@ def main() -> None:
                 buffers.pop(name).close()
                 answer.write_text("")
             case _:
-                intact = (name for name in sorted(buffers) if is_intact(name, buffers[name]))
+                intact = (
+                    name for name in sorted(buffers) if is_intact(name, buffers[name])
+                )
                 answer.write_text(" ".join(intact))
 
 
