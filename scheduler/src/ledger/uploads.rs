@@ -14,8 +14,8 @@ use prost::Message;
 
 use super::{Index, Ledger, Transaction, artifacts::expired, pool_key};
 use crate::stored::{
-    CloseUpload, Compacted, Condemned, Objects, OpenUpload, Operation, Upload, WarmMachine,
-    close_upload::Product, open_upload::Parent,
+    CloseUpload, Compacted, Condemned, Objects, OpenUpload, Operation, Sandbox, Upload,
+    WarmMachine, close_upload::Product, open_upload::Parent,
 };
 
 /// The warm machines kept for each template, not counting those that pools restore.
@@ -36,6 +36,17 @@ pub enum Holders {
     All,
     /// Most sandboxes hold a template's images or a snapshot's, so this takes far less memory.
     First,
+}
+
+impl Sandbox {
+    /// Its head, and every other image that a VM of it may still read.
+    pub fn roots(&self) -> Vec<Images> {
+        let placed = self.placement().into_iter();
+        let read = placed.flat_map(|it| it.previous_head.iter().chain([&it.origin]));
+        let template = self.placement().and_then(|it| it.template_root());
+        let read = read.chain(&template).chain(self.standby_roots());
+        read.filter(|it| **it != self.head).chain([&self.head]).cloned().collect()
+    }
 }
 
 impl Ledger {
@@ -60,13 +71,8 @@ impl Ledger {
             for sandbox in sandboxes {
                 let capture = sandbox.operation().and_then(Operation::capture);
                 roots.uploads.extend(capture.map(|capture| capture.capture_ids.upload.clone()));
-                let placed = sandbox.placement().into_iter();
-                let read = placed.flat_map(|it| it.previous_head.iter().chain([&it.origin]));
-                let template = sandbox.placement().and_then(|it| it.template_root());
-                let read = read.chain(&template).chain(sandbox.standby_roots());
-                let held = read.filter(|it| **it != sandbox.head).chain([&sandbox.head]);
-                let held =
-                    held.filter(|it| holders == Holders::All || seen.insert(digest(it))).cloned();
+                let held = sandbox.roots().into_iter();
+                let held = held.filter(|it| holders == Holders::All || seen.insert(digest(it)));
                 roots.images.extend(held.map(|images| (format!("sandbox {}", sandbox.id), images)));
             }
             let lone = |holder, disk| (holder, Images { disk, machine: None });

@@ -100,6 +100,35 @@ async fn a_record_is_refused_if_it_is_forged_anothers_or_out_of_date() {
 }
 
 #[tokio::test]
+async fn a_vm_is_not_reclaimed_if_an_image_that_it_maps_is_gone() {
+    let mut cluster = TestCluster::quick_to_restore().await;
+    cluster.back_up().await;
+    let (kept, other) = (cluster.create("kept").await, cluster.create("other").await);
+    let before = cluster.objects().await;
+    cluster.save(&other.id, [(0, 1)]).await;
+    let gone = cluster.settled_assignment(&other).await.head.unwrap();
+    let whole = cluster.settled_assignment(&kept).await;
+    let leader = cluster.scheduler.leader().await;
+    let record = leader.replica.read_local(|ledger| {
+        let mut sandbox = ledger.sandboxes.get(&kept.id).unwrap();
+        if let Some(crate::stored::sandbox::Phase::Placed(placement)) = &mut sandbox.phase {
+            placement.origin = gone;
+        }
+        leader.reclaimer.sign_record(ledger, &sandbox)
+    });
+    drop(leader);
+    for object in cluster.objects().await.iter().filter(|it| !before.contains(it)) {
+        std::fs::remove_file(object).unwrap();
+    }
+    cluster.stop().await;
+    cluster.restore(None).await;
+
+    let damaged = Assignment { record, ..whole.clone() };
+    assert_eq!(cluster.reclaim(&damaged).await, Err(Code::StaleEpoch));
+    cluster.reclaim(&whole).await.unwrap();
+}
+
+#[tokio::test]
 async fn neither_a_resume_nor_a_release_loses_a_vm_that_its_worker_has_yet_to_offer() {
     let mut cluster = TestCluster::quick_to_restore().await;
     let sandbox = cluster.create("a").await;

@@ -207,7 +207,7 @@ async fn pause(
     Ok(Json(services.sandboxes.pause(&caller, &sandbox).await?.into()))
 }
 
-/// Save a sandbox to the store, and free its VM
+/// Save a sandbox to the store, and stop its VM
 #[utoipa::path(
     post, path = "/v1/sandboxes/{sandbox}/suspend", tag = "sandboxes",
     params(("sandbox" = String, Path)),

@@ -70,20 +70,21 @@ impl Reclaimer {
         self.cx.replica.commit(Command::Reclaim(record)).await
     }
 
-    /// Checks that the record's snapshot still exists. It may have been collected during a long
-    /// partition.
+    /// Checks that every image that the record's VM reads still exists. Any may have been collected
+    /// during a long partition.
     async fn check_stored(
         &self,
         PlacementRecord { sandbox, tenant }: &PlacementRecord,
     ) -> Result<()> {
         let platform = self.cx.replica.read_local(|ledger| self.cx.keys.data_key(ledger, None))?;
         let own = self.cx.config.cluster_key.unwrap(&tenant.data_key).map_err(store_error)?;
-        let (images, keys) = (references(&sandbox.head)?, [own, platform].into_iter().collect());
+        let images = sandbox.roots().iter().map(references).collect::<Result<Vec<_>>>()?.concat();
+        let keys = [own, platform].into_iter().collect();
         match self.cx.config.store.reachable(&images, &keys).await {
             Ok(_) => Ok(()),
             Err(error) if error.is_transient() => Err(store_error(error)),
             Err(error) => Err(Code::StaleEpoch
-                .because(format!("the last snapshot of sandbox {} is gone: {error}", sandbox.id))),
+                .because(format!("a snapshot that sandbox {} reads is gone: {error}", sandbox.id))),
         }
     }
 }

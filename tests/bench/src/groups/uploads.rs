@@ -104,8 +104,8 @@ impl Subject {
 
     async fn ensure_file_restores(&self, snapshot: &Snapshot) -> Result<()> {
         let copy = self.dev.create(&CreateSandbox::default().snapshot(&*snapshot.id)).await?;
-        let chemd5sum = format!("md5sum {}", workload::FILE);
-        let is_same = copy.sh(&chemd5sum).await? == self.guest.sh(&chemd5sum).await?;
+        let checksum = format!("md5sum {}", workload::FILE);
+        let is_same = copy.sh(&checksum).await? == self.guest.sh(&checksum).await?;
         ensure!(is_same, "the file differs in a sandbox that was created from its snapshot");
         discard(&self.dev, &copy).await
     }
