@@ -65,6 +65,8 @@ async fn after_ms(ms: u64) -> Result<()> {
 async fn sigterm_suspends_and_a_wiped_worker_resumes_from_the_bucket(t: &TestEnv) -> Result<()> {
     let (running, paused) = (t.sandbox().await?, t.sandbox().await?);
     let (adder, marks) = (Adder::start(&running, 8).await?, Marks::new(&running).await?);
+    // This ends the recording of its working set, which a fast host would still add the file to.
+    running.snapshot().await?;
     running.write("/root/untouched", &random_bytes(16 * MIB)).await?;
     running.sh(super::restores::OUTGROW_OVERLAY).await?;
     let paused_marks = Marks::new(&paused).await?;
