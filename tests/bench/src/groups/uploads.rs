@@ -9,6 +9,7 @@ use coppice_tests::{Dev, DevOptions, Guest, Settings, until};
 
 use super::{
     first_command::discard,
+    memory::settle,
     workload::{self, Workload, size_mib},
 };
 use crate::{
@@ -116,6 +117,8 @@ impl Subject {
         for snapshot in snapshots {
             api.delete_snapshot(&snapshot.id).await?;
         }
+        // The snapshot before the last stays in use until the worker reports that it has moved on.
+        settle().await;
         until("the store to hold only chunks that are in use", async || {
             let found = api.collect().await?;
             Ok(objects(&self.store).await?.len() as u64
