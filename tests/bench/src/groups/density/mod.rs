@@ -12,7 +12,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use coppice_client::api::{SandboxFilter, SandboxState};
-use coppice_tests::{Dev, DevOptions, MemoryCgroup, within};
+use coppice_tests::{Dev, DevOptions, MemoryCgroup, Settings, within};
 use coppice_worker::Overcommit;
 use futures::{StreamExt, TryStreamExt, future::try_join_all, stream};
 use tokio::time::timeout;
@@ -28,6 +28,9 @@ use crate::{
 
 const HOST_MIB: u64 = 4096;
 const BURSTS_AT_ONCE: usize = 4;
+/// A round takes minutes in the lab, so the count stops there once it is past ten times the 12 that
+/// fit if no memory is ever returned.
+const MOST_IN_LAB: usize = 128;
 
 pub async fn against_last_release(_: &Servers) -> Result<Measurement> {
     let mut host = SmallHost::start("this build", DevOptions::default().seeded()).await?;
@@ -90,11 +93,12 @@ impl SmallHost {
     /// Adds sandboxes until a round fails, and says why it did. A wrong result is an error.
     async fn fill(&mut self) -> Result<String> {
         let (began, mut longest_round) = (Instant::now(), None::<Duration>);
-        while self.sandboxes.len() < scaled(usize::MAX, BURSTS_AT_ONCE) {
+        let most = if Settings::get().in_lab { MOST_IN_LAB } else { usize::MAX };
+        while self.sandboxes.len() < scaled(most, BURSTS_AT_ONCE) {
             // A host that has run out of memory may hang where it should fail.
             let limit = longest_round.map_or(Duration::MAX, |it| it * 2 + Duration::from_mins(1));
             let (round_began, round) = (Instant::now(), timeout(limit, self.round()));
-            let round = async { round.await.context("a round of bursts hung")? };
+            let round = async { round.await.ok().context("a round of bursts hung")? };
             match within(180, "a round of bursts", round).await.flatten() {
                 Ok(added) => self.sandboxes.extend(added),
                 Err(error) if error.is::<WrongResult>() => return Err(error),
@@ -113,7 +117,7 @@ impl SmallHost {
                 began.elapsed().as_secs()
             );
         }
-        Ok("this is a quick run".into())
+        Ok("the count reached this run's limit, so more may fit".into())
     }
 
     /// Runs one round of bursts, and returns the sandboxes that it added.
