@@ -8,6 +8,8 @@ use coppice_proto::api::{
 
 use crate::{Client, Events, Result, request::Request};
 
+const FROM_HISTORY: [(&str, bool); 1] = [("history", true)];
+
 impl Client {
     /// Runs a command, and returns its output once it ends. If the request's `wait_s` passes first,
     /// or an hour where it has none, the command runs on and its state says so.
@@ -38,6 +40,20 @@ impl Client {
     /// The running commands, and the ended ones that the sandbox remembers.
     pub async fn commands(&self, sandbox: &str) -> Result<Vec<Command>> {
         Ok(self.get(&["sandboxes", sandbox, "commands"])?.send_json::<Page<_>>().await?.items)
+    }
+
+    /// The commands in a sandbox's history, which also has those that a rollback undid. It works in
+    /// any state, and wakes nothing.
+    pub async fn command_history(&self, sandbox: &str) -> Result<Vec<Command>> {
+        let request = self.get(&["sandboxes", sandbox, "commands"])?.query(&FROM_HISTORY);
+        Ok(request.send_json::<Page<_>>().await?.items)
+    }
+
+    /// As [`Self::events`], for a command of [`Self::command_history`].
+    pub async fn replay(&self, sandbox: &str, command: &str) -> Result<Events> {
+        let (client, sandbox) = (self.clone(), sandbox.to_owned());
+        let follow = move |id: &str| Ok(client.follow(&sandbox, id, None)?.query(&FROM_HISTORY));
+        Events::open_with(follow(command)?, follow).await
     }
 
     pub async fn command(&self, sandbox: &str, command: &str) -> Result<Command> {

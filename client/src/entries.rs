@@ -9,43 +9,47 @@ use std::{
 use async_stream::try_stream;
 use coppice_proto::api::{Entry, FileChange, GuestPath, MakeFolder, MoveFile, Page};
 use futures::{Stream, StreamExt, stream::BoxStream};
-use reqwest::StatusCode;
+use reqwest::{Method, StatusCode};
 
 use crate::{
-    Client, Download, Error, Paging, Result, paging,
+    Client, Download, Error, Paging, Result, Source, paging,
     request::Request,
     sse::{Connection, ResumableStream},
 };
 
 impl Client {
     /// Describes a symlink itself, not what it leads to.
-    pub async fn stat(&self, sandbox: &str, path: impl Into<GuestPath>) -> Result<Entry> {
-        self.file_request(sandbox, &["stat"], &path.into())?.send_json().await
+    pub async fn stat(
+        &self,
+        source: impl Into<Source>,
+        path: impl Into<GuestPath>,
+    ) -> Result<Entry> {
+        self.entry_request(&source.into(), "stat", &path.into())?.send_json().await
     }
 
     /// What a directory holds, `depth` levels down: depth first, and by name.
     pub async fn list_folder(
         &self,
-        sandbox: &str,
+        source: impl Into<Source>,
         path: impl Into<GuestPath>,
         depth: u32,
     ) -> Result<Vec<Entry>> {
-        let at = &path.into();
+        let (source, at) = (&source.into(), &path.into());
         paging::all(|paging| async move {
             let paging = Paging { limit: Some(1000), ..paging };
-            self.list_folder_page(sandbox, at.clone(), depth, &paging).await
+            self.list_folder_page(source, at.clone(), depth, &paging).await
         })
         .await
     }
 
     pub async fn list_folder_page(
         &self,
-        sandbox: &str,
+        source: impl Into<Source>,
         path: impl Into<GuestPath>,
         depth: u32,
         paging: &Paging,
     ) -> Result<Page<Entry>> {
-        let request = self.file_request(sandbox, &["list"], &path.into())?;
+        let request = self.entry_request(&source.into(), "list", &path.into())?;
         request.query(&[("depth", depth)]).query(paging).send_json().await
     }
 
@@ -62,7 +66,7 @@ impl Client {
     /// A file from `offset` on: at most `length` bytes, or all the rest.
     pub async fn read_range(
         &self,
-        sandbox: &str,
+        source: impl Into<Source>,
         path: impl Into<GuestPath>,
         offset: u64,
         length: Option<u64>,
@@ -72,7 +76,7 @@ impl Client {
             Some(length) => offset.saturating_add(length - 1).to_string(),
             None => String::new(),
         };
-        let request = self.file_request(sandbox, &[], &path.into())?;
+        let request = self.file_request(Method::GET, &source.into(), &["files"], &path.into())?;
         let response =
             request.header("range", &format!("bytes={offset}-{last}")).send_raw().await?;
         Ok(match response.status() {
@@ -103,9 +107,8 @@ impl Client {
         FileChanges::open(self.clone(), sandbox.into(), path.into(), false, Some(event)).await
     }
 
-    fn file_request(&self, sandbox: &str, route: &[&str], at: &GuestPath) -> Result<Request> {
-        let request = self.get(&[&["sandboxes", sandbox, "files"], route].concat())?;
-        Ok(request.query(&[("path", Some(&at.path)), ("user", at.user.as_ref())]))
+    fn entry_request(&self, source: &Source, route: &str, at: &GuestPath) -> Result<Request> {
+        self.file_request(Method::GET, source, &["files", route], at)
     }
 }
 
@@ -121,13 +124,13 @@ pub struct FileChanges {
 impl FileChanges {
     async fn open(
         client: Client,
-        sandbox: String,
+        sandbox: Source,
         at: GuestPath,
         recursive: bool,
         after: Option<&str>,
     ) -> Result<Self> {
         let follow = move || {
-            Ok(client.file_request(&sandbox, &["watch"], &at)?.query(&[("recursive", recursive)]))
+            Ok(client.entry_request(&sandbox, "watch", &at)?.query(&[("recursive", recursive)]))
         };
         let first: Result<Request> = follow();
         let first = first?.header("last-event-id", after.unwrap_or_default());

@@ -61,11 +61,19 @@ pub struct Events {
 
 impl Events {
     pub(crate) async fn open(client: &Client, sandbox: &str, request: Request) -> Result<Self> {
+        let (client, sandbox) = (client.clone(), sandbox.to_owned());
+        Self::open_with(request, move |id| client.follow(&sandbox, id, None)).await
+    }
+
+    /// `follow` makes the request that reconnects to the command with this id.
+    pub(crate) async fn open_with(
+        request: Request,
+        follow: impl Fn(&str) -> Result<Request> + Send + Sync + 'static,
+    ) -> Result<Self> {
         let (connection, start) = Connection::open(request).await?;
         let command: Command = serde_json::from_str(&start.data)?;
-        let (client, sandbox, id) = (client.clone(), sandbox.to_owned(), command.id.clone());
-        let mut stream =
-            ResumableStream::new(connection, &start, move || client.follow(&sandbox, &id, None));
+        let id = command.id.clone();
+        let mut stream = ResumableStream::new(connection, &start, move || follow(&id));
         let rest = try_stream! {
             let mut ended = false;
             while !ended {

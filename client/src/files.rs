@@ -7,20 +7,24 @@ use std::{
 };
 
 use bytes::Bytes;
-use coppice_proto::api::{GuestPath, MODE_HEADER};
+use coppice_proto::api::{BEHIND_HEADER, GuestPath, MODE_HEADER};
 use futures::{Stream, StreamExt, TryStreamExt, stream::BoxStream};
 use reqwest::{Body, Method, Response};
 use tokio::io::{AsyncBufRead, AsyncRead};
 use tokio_util::io::{ReaderStream, StreamReader};
 
-use crate::{Client, Error, Result, request::Request};
+use crate::{Client, Error, Result, Source, request::Request};
 
 const READ_BYTES: usize = 64 << 10;
 
 /// Each `path` is a string, or a [`GuestPath`] where a user or a mode matters.
 impl Client {
-    pub async fn read_file(&self, sandbox: &str, path: impl Into<GuestPath>) -> Result<Download> {
-        self.transfer_request(Method::GET, sandbox, "files", path.into())?
+    pub async fn read_file(
+        &self,
+        source: impl Into<Source>,
+        path: impl Into<GuestPath>,
+    ) -> Result<Download> {
+        self.file_request(Method::GET, &source.into(), &["files"], &path.into())?
             .send_raw()
             .await
             .map(Download::new)
@@ -33,7 +37,7 @@ impl Client {
         path: impl Into<GuestPath>,
         content: impl Into<Upload>,
     ) -> Result<()> {
-        self.transfer_request(Method::PUT, sandbox, "files", path.into())?
+        self.file_request(Method::PUT, &sandbox.into(), &["files"], &path.into())?
             .body(content.into().0)
             .send()
             .await
@@ -41,17 +45,17 @@ impl Client {
 
     /// Removes a file, or a directory with all that it holds.
     pub async fn remove_file(&self, sandbox: &str, path: impl Into<GuestPath>) -> Result<()> {
-        self.transfer_request(Method::DELETE, sandbox, "files", path.into())?.send().await
+        self.file_request(Method::DELETE, &sandbox.into(), &["files"], &path.into())?.send().await
     }
 
     /// A directory's content as a tar. The guest writes it, so treat it as untrusted when you
     /// unpack it.
     pub async fn read_archive(
         &self,
-        sandbox: &str,
+        source: impl Into<Source>,
         path: impl Into<GuestPath>,
     ) -> Result<Download> {
-        self.transfer_request(Method::GET, sandbox, "archive", path.into())?
+        self.file_request(Method::GET, &source.into(), &["archive"], &path.into())?
             .send_raw()
             .await
             .map(Download::new)
@@ -64,22 +68,26 @@ impl Client {
         path: impl Into<GuestPath>,
         tar: impl Into<Upload>,
     ) -> Result<()> {
-        self.transfer_request(Method::PUT, sandbox, "archive", path.into())?
+        self.file_request(Method::PUT, &sandbox.into(), &["archive"], &path.into())?
             .body(tar.into().0)
             .send()
             .await
     }
 
-    fn transfer_request(
+    pub(crate) fn file_request(
         &self,
         method: Method,
-        sandbox: &str,
-        route: &str,
-        GuestPath { path, user, mode, .. }: GuestPath,
+        source: &Source,
+        route: &[&str],
+        at: &GuestPath,
     ) -> Result<Request> {
-        let mode = mode.map(|mode| format!("{mode:o}"));
-        let query = [("path", Some(path)), ("user", user), ("mode", mode)];
-        Ok(self.request(method, &["sandboxes", sandbox, route])?.query(&query))
+        let path = match &at.path_base64 {
+            Some(exact) => ("path_base64", Some(exact)),
+            None => ("path", Some(&at.path)),
+        };
+        let mode = at.mode.filter(|_| method == Method::PUT).map(|mode| format!("{mode:o}"));
+        let query = [path, ("user", at.user.as_ref()), ("mode", mode.as_ref())];
+        Ok(self.request(method, &source.route(route))?.query(&query))
     }
 }
 
@@ -109,6 +117,7 @@ impl<T: Into<Bytes>> From<T> for Upload {
 pub struct Download {
     size: Option<u64>,
     mode: Option<u32>,
+    may_be_behind: bool,
     chunks: BoxStream<'static, Result<Bytes>>,
 }
 
@@ -117,7 +126,9 @@ impl Download {
         let size = response.content_length();
         let mode = response.headers().get(MODE_HEADER);
         let mode = mode.and_then(|mode| u32::from_str_radix(mode.to_str().ok()?, 8).ok());
-        Self { size, mode, chunks: response.bytes_stream().map_err(Error::from).boxed() }
+        let may_be_behind = response.headers().get(BEHIND_HEADER).is_some_and(|it| it == "true");
+        let chunks = response.bytes_stream().map_err(Error::from).boxed();
+        Self { size, mode, may_be_behind, chunks }
     }
 
     /// At most `length` bytes of it, from `offset` on.
@@ -140,6 +151,11 @@ impl Download {
     /// The permission bits that the file or directory has in its sandbox.
     pub fn mode(&self) -> Option<u32> {
         self.mode
+    }
+
+    /// Whether it comes from a stored disk that may lack its guest's last writes.
+    pub fn may_be_behind(&self) -> bool {
+        self.may_be_behind
     }
 
     /// Reads all of it into memory.

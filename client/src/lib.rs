@@ -13,12 +13,14 @@
 //! # }
 //! ```
 //!
-//! Wherever a method takes a `sandbox` or a `snapshot`, that is an id or a name.
+//! Wherever a method takes a `sandbox` or a `snapshot`, that is an id or a name. The methods that
+//! read files take a [`Source`], which is either, and for which a plain string is a sandbox.
 
 mod changes;
 mod client;
 mod cluster;
 mod commands;
+mod diff;
 mod entries;
 mod error;
 mod events;
@@ -31,9 +33,11 @@ mod ports;
 mod request;
 mod sandboxes;
 mod snapshots;
+mod source;
 mod sse;
 mod templates;
 mod tenants;
+mod timeline;
 
 pub use coppice_proto::{Code, api};
 
@@ -46,5 +50,6 @@ pub use self::{
     files::{Download, Upload},
     paging::Paging,
     ports::Tunnel,
+    source::Source,
     templates::{BuildEvent, BuildEvents},
 };

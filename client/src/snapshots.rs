@@ -15,6 +15,16 @@ impl Client {
         self.post(&["sandboxes", sandbox, "snapshots"])?.json(request).send_json().await
     }
 
+    /// Makes a snapshot of your own with the content of another, such as a step's. It lives until
+    /// it is deleted or expires.
+    pub async fn keep_snapshot(
+        &self,
+        snapshot: &str,
+        request: &CreateSnapshot,
+    ) -> Result<Snapshot> {
+        self.post(&["snapshots", snapshot, "keep"])?.json(request).send_json().await
+    }
+
     pub async fn snapshot(&self, snapshot: &str) -> Result<Snapshot> {
         self.get(&["snapshots", snapshot])?.send_json().await
     }
@@ -30,6 +40,7 @@ impl Client {
         paging: Paging,
     ) -> Result<Page<Snapshot>> {
         let request = self.get(&["snapshots"])?.query(&[("sandbox", &filter.sandbox)]);
+        let request = request.query(&[("kind", filter.kind)]);
         request.query(&paging::label_query(&filter.labels)).query(&paging).send_json().await
     }
 

@@ -18,6 +18,8 @@ pub struct Call {
     /// Whether a worker syncs the sandbox's changed files before it answers. By default it does so
     /// for the calls that change files. A batch of those turns it off, and on for a last call.
     pub sync: Option<bool>,
+    /// Allows one call on stored images. See `disks.proto`.
+    pub ticket: String,
 }
 
 /// Lets a retried request share the result of the first attempt.
@@ -37,6 +39,7 @@ const DIGEST: &str = "idempotency-digest";
 const TRACEPARENT: &str = "traceparent";
 const REQUEST_ID: &str = "coppice-request-id";
 const SYNC: &str = "coppice-sync";
+const TICKET: &str = "coppice-ticket";
 
 impl Call {
     /// The context that a request arrived with.
@@ -54,6 +57,7 @@ impl Call {
             traceparent: get(TRACEPARENT).unwrap_or_default(),
             request_id: get(REQUEST_ID).unwrap_or_default(),
             sync: get(SYNC).and_then(|sync| sync.parse().ok()),
+            ticket: get(TICKET).unwrap_or_default(),
         }
     }
 
@@ -77,6 +81,7 @@ impl Call {
         set(SANDBOX, &self.sandbox);
         set(TRACEPARENT, &self.traceparent);
         set(REQUEST_ID, &self.request_id);
+        set(TICKET, &self.ticket);
         if self.epoch != 0 {
             set(EPOCH, &self.epoch.to_string());
         }
@@ -105,6 +110,7 @@ mod tests {
             traceparent: "00-01-02-01".into(),
             request_id: "5f0c".into(),
             sync: Some(false),
+            ticket: "9a1e".into(),
         };
         for call in [full, Call::default()] {
             assert_eq!(Call::of(&call.request(())), call);

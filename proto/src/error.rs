@@ -57,6 +57,8 @@ codes! {
     InvalidRequest = "invalid_request", 400, false;
     /// A command's program does not exist, or cannot be run.
     ProgramNotFound = "program_not_found", 400, false;
+    /// The path is in a filesystem that only a running VM has, such as `/dev/shm`.
+    NotOnDisk = "not_on_disk", 400, false;
     Unauthorized = "unauthorized", 401, false;
     Forbidden = "forbidden", 403, false;
     NotFound = "not_found", 404, false;
@@ -76,8 +78,12 @@ codes! {
     NotIdle = "not_idle", 409, true;
     /// The sandbox was restored with an agent that predates this call.
     AgentTooOld = "agent_too_old", 409, false;
+    /// The moment that an undo would go back to was not saved.
+    StepUnsaved = "step_unsaved", 409, false;
     TooLarge = "too_large", 413, false;
     RangeNotSatisfiable = "range_not_satisfiable", 416, false;
+    /// A stored filesystem is corrupt, or takes more memory or time to read than is allowed.
+    DiskUnreadable = "disk_unreadable", 422, false;
     /// Too many commands or streams at once.
     LimitExceeded = "limit_exceeded", 429, true;
     /// The tenant has reached a quota.
@@ -123,7 +129,7 @@ impl From<Error> for Status {
             401 => Grpc::Unauthenticated,
             403 => Grpc::PermissionDenied,
             404 => Grpc::NotFound,
-            409 => Grpc::FailedPrecondition,
+            409 | 422 => Grpc::FailedPrecondition,
             413 | 429 | 507 => Grpc::ResourceExhausted,
             502 | 503 => Grpc::Unavailable,
             _ => Grpc::Internal,

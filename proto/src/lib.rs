@@ -6,7 +6,11 @@ pub mod api;
 mod call;
 #[cfg(feature = "cluster")]
 pub mod cluster;
+#[cfg(feature = "cluster")]
+pub mod disks;
 mod error;
+#[cfg(feature = "cluster")]
+pub mod history;
 #[cfg(feature = "cluster")]
 mod id;
 #[cfg(feature = "cluster")]

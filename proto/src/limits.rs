@@ -10,6 +10,11 @@ pub const DISK_MIB: RangeInclusive<u32> = 1024..=1_048_576;
 /// Copies made by one branch.
 pub const BRANCH_COUNT: RangeInclusive<u32> = 1..=100;
 
+/// Steps that a sandbox keeps.
+pub const TIMELINE: RangeInclusive<u32> = 1..=1000;
+/// The seconds for which a deleted sandbox's history may be kept.
+pub const HISTORY_S: RangeInclusive<u32> = 1..=365 * 86_400;
+
 /// Labels on one sandbox or snapshot.
 pub const LABELS: usize = 64;
 /// The names and values of one environment together.

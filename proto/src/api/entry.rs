@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::Timestamp;
+use super::{Timestamp, file::encode_raw_path};
 use crate::agent::{self, change, entry};
 
 open_enum! {
@@ -23,6 +23,9 @@ pub struct Entry {
     pub name: String,
     /// Absolute. Bytes that are not UTF-8 show as U+FFFD.
     pub path: String,
+    /// The exact path, in URL-safe base64. A stored disk gives it if the path is not UTF-8.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub path_base64: Option<String>,
     pub kind: EntryKind,
     pub size_bytes: u64,
     /// Its permissions, in octal.
@@ -35,6 +38,9 @@ pub struct Entry {
     pub target: Option<String>,
     /// What a symlink leads to, unless that is missing.
     pub target_kind: Option<EntryKind>,
+    /// Present, and true, if it was read from a disk that may lack its guest's last writes.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub may_be_behind: bool,
 }
 
 /// Makes a folder, and those above it. One that is there already is no error.
@@ -124,11 +130,13 @@ impl From<agent::Entry> for Entry {
             target_kind: resolved.map(|end| end.kind().into()),
             target: entry.link.map(|link| link.target),
             path: entry.path,
+            path_base64: encode_raw_path(&entry.raw_path),
             size_bytes: entry.size,
             mode: format!("{:o}", entry.mode & 0o7777),
             owner: entry.owner,
             group: entry.group,
             modified_at: Timestamp::from_unix_ms(entry.modified_unix_ms),
+            may_be_behind: false,
         }
     }
 }

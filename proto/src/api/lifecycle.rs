@@ -188,6 +188,9 @@ with_lifetime! {
         /// One, if left out.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub count: Option<u32>,
+        /// Copy the source as it was in this snapshot, such as a step's, and not as it is now.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub snapshot: Option<String>,
         /// Laid over the source's.
         #[serde(default, skip_serializing_if = "Map::is_empty")]
         #[schema(value_type = BTreeMap<String, String>)]
@@ -205,6 +208,7 @@ with_lifetime! {
 impl BranchSandbox {
     setters! {
         count: u32;
+        into snapshot: String;
         entry label in labels;
         entry env in env;
         network: Network;

@@ -126,9 +126,19 @@ macro_rules! with_lifetime {
             /// If its worker falls silent, restore the last checkpoint on another.
             #[serde(skip_serializing_if = "Option::is_none")]
             pub failover: Option<bool>,
+            /// Make each command a step, and keep this many steps. Null means no timeline.
+            #[serde(default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
+            #[schema(value_type = Option<u32>)]
+            pub timeline: Option<Option<u32>>,
+            /// Keep its history and its last disk for this many seconds after it is deleted. Null
+            /// means that a delete drops them.
+            #[serde(default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
+            #[schema(value_type = Option<u32>)]
+            pub history_s: Option<Option<u32>>,
         }
 
-        /// Each time takes a number of seconds, or `None` for never.
+        /// Each time takes a number of seconds, or `None` for never. `timeline` takes a number of
+        /// steps, or `None` for no timeline.
         impl $name {
             setters! {
                 into ttl_s: Option<u32>;
@@ -138,6 +148,8 @@ macro_rules! with_lifetime {
                 into retain_s: Option<u32>;
                 into checkpoint_s: Option<u32>;
                 failover: bool;
+                into timeline: Option<u32>;
+                into history_s: Option<u32>;
             }
         }
 
@@ -152,6 +164,8 @@ macro_rules! with_lifetime {
                     retain_s: request.retain_s.map(seconds),
                     checkpoint_s: request.checkpoint_s.map(seconds),
                     failover: request.failover,
+                    timeline: request.timeline.map(seconds),
+                    history_s: request.history_s.map(seconds),
                     drop_memory_on_ttl: false,
                 }
             }

@@ -15,6 +15,7 @@ mod macros;
 
 mod cluster;
 mod command;
+mod diff;
 mod entry;
 mod file;
 mod fleet;
@@ -30,14 +31,15 @@ mod snapshot;
 mod template;
 mod tenant;
 mod time;
+mod timeline;
 
 use serde::{Deserialize, Deserializer, Serialize};
 use utoipa::ToSchema;
 
 pub use self::{
-    cluster::*, command::*, entry::*, file::*, fleet::*, hardware::*, lifecycle::*, metrics::*,
-    network::*, pool::*, port::*, sandbox::*, secret::*, snapshot::*, template::*, tenant::*,
-    time::Timestamp,
+    cluster::*, command::*, diff::*, entry::*, file::*, fleet::*, hardware::*, lifecycle::*,
+    metrics::*, network::*, pool::*, port::*, sandbox::*, secret::*, snapshot::*, template::*,
+    tenant::*, time::Timestamp, timeline::*,
 };
 
 /// Labels, or environment variables.
@@ -50,11 +52,18 @@ pub struct Page<T> {
     pub items: Vec<T>,
     /// Send it as `cursor` for the next page. Null on the last one.
     pub next_cursor: Option<String>,
+    /// Present, and true, if the items were read from a disk that may lack its guest's last writes.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub may_be_behind: bool,
+    /// Present, and true, if a node that holds some of the items did not answer.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub partial: bool,
 }
 
 impl<T> Page<T> {
     pub fn new(items: impl IntoIterator<Item = impl Into<T>>, next_cursor: Option<String>) -> Self {
-        Self { items: items.into_iter().map(Into::into).collect(), next_cursor }
+        let items = items.into_iter().map(Into::into).collect();
+        Self { items, next_cursor, may_be_behind: false, partial: false }
     }
 }
 

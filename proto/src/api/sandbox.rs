@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Map, Network, Snapshot, Timestamp};
+use super::{Map, Network, Snapshot, Timestamp, Undo};
 use crate::cluster;
 
 open_enum! {
@@ -94,6 +94,10 @@ pub struct Sandbox {
     pub checkpoint_s: Option<u32>,
     #[serde(default)]
     pub failover: bool,
+    /// How many steps it keeps. Null if it has no timeline.
+    pub timeline: Option<u32>,
+    /// How long its history and its last disk are kept after it is deleted.
+    pub history_s: Option<u32>,
     pub created_at: Timestamp,
     pub expires_at: Option<Timestamp>,
     pub last_checkpoint_at: Option<Timestamp>,
@@ -101,6 +105,10 @@ pub struct Sandbox {
     pub checkpoint_error: Option<Reason>,
     /// The last time that its VM was lost and it went back to a saved state.
     pub last_recovery: Option<Recovery>,
+    /// Its last undo, for as long as the snapshot that reverses it is kept.
+    pub last_undo: Option<Undo>,
+    /// For a deleted sandbox with `history_s`, when its history and its last disk are dropped.
+    pub history_until: Option<Timestamp>,
 }
 
 /// The loss of a sandbox's VM. The work between `saved_at` and the loss is gone.
@@ -207,11 +215,15 @@ impl From<cluster::Sandbox> for Sandbox {
             retain_s: lifetime.retain_s,
             checkpoint_s: lifetime.checkpoint_s,
             failover: lifetime.failover,
+            timeline: lifetime.timeline,
+            history_s: lifetime.history_s,
             created_at: Timestamp::from_unix_ms(record.created_unix_ms),
             expires_at: record.expires_unix_ms.map(Timestamp::from_unix_ms),
             last_checkpoint_at: record.last_checkpoint_unix_ms.map(Timestamp::from_unix_ms),
             checkpoint_error: record.checkpoint_error.map(Into::into),
             last_recovery: record.last_recovery.map(Into::into),
+            last_undo: record.last_undo.map(Into::into),
+            history_until: record.history_until_unix_ms.map(Timestamp::from_unix_ms),
         }
     }
 }

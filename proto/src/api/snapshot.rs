@@ -17,6 +17,8 @@ open_enum! {
         Suspend = "suspend",
         /// Lives until its sandbox's next snapshot.
         Checkpoint = "checkpoint",
+        /// Lives while a step of its sandbox's timeline has it.
+        Step = "step",
     }
 }
 
@@ -52,7 +54,7 @@ pub struct Snapshot {
     pub expires_at: Option<Timestamp>,
 }
 
-/// Takes a snapshot of a sandbox, which runs on.
+/// Takes a snapshot of a sandbox, which runs on, or keeps the content of another snapshot.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
@@ -81,13 +83,30 @@ impl CreateSnapshot {
 pub struct SnapshotFilter {
     /// The id or name of the sandbox that they were taken of.
     pub sandbox: Option<String>,
+    /// If left out, every kind but `step` matches.
+    pub kind: Option<SnapshotKind>,
     pub labels: Map,
 }
 
 impl SnapshotFilter {
     setters! {
         into sandbox: String;
+        kind: SnapshotKind;
         entry label in labels;
+    }
+}
+
+impl SnapshotKind {
+    /// The kind in the scheduler's records, unless this build does not know it.
+    pub fn recorded(self) -> Option<Kind> {
+        match self {
+            Self::User => Some(Kind::User),
+            Self::Branch => Some(Kind::Branch),
+            Self::Suspend => Some(Kind::Suspend),
+            Self::Checkpoint => Some(Kind::Checkpoint),
+            Self::Step => Some(Kind::Step),
+            Self::Unknown => None,
+        }
     }
 }
 
@@ -100,6 +119,7 @@ impl From<cluster::Snapshot> for Snapshot {
                 Ok(Kind::Branch) => SnapshotKind::Branch,
                 Ok(Kind::Suspend) => SnapshotKind::Suspend,
                 Ok(Kind::Checkpoint) => SnapshotKind::Checkpoint,
+                Ok(Kind::Step) => SnapshotKind::Step,
                 Err(_) => SnapshotKind::Unknown,
             },
             id: record.id,
