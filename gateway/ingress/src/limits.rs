@@ -28,6 +28,15 @@ pub const ARGUMENT_BYTES: usize = (128 << 10) - 1;
 pub const ARGUMENTS: usize = 16_384;
 pub const PATH_BYTES: usize = 4095;
 pub const USER_BYTES: usize = 256;
+/// The id or name of a sandbox or a snapshot, in a query.
+pub const REFERENCE_BYTES: usize = 64;
+
+/// The patterns that one diff leaves out, and the size of each.
+pub const EXCLUDE_PATTERNS: usize = 64;
+pub const EXCLUDE_PATTERN_BYTES: usize = 1 << 10;
+/// The steps on a page that counts their changed files, and how many of those are counted at once.
+pub const COUNTED_STEPS: u32 = 100;
+pub const CONCURRENT_COUNTS: usize = 2;
 
 /// How much of stdout, and of stderr, the response to a waited command keeps.
 pub const WAITED_OUTPUT_BYTES: usize = 1 << 20;
@@ -72,6 +81,10 @@ pub struct Limits {
     pub response_timeout: Duration,
     /// How long to wait for the sandbox's record to show why an event stream broke.
     pub failure_cause_timeout: Duration,
+    /// How long a timeline waits for a worker's list of the steps that it has not saved.
+    pub pending_steps_timeout: Duration,
+    /// How long one page of a timeline may spend counting changed files.
+    pub count_timeout: Duration,
     /// The interval between keep-alive comments on an idle event stream.
     pub keep_alive: Duration,
 }
@@ -90,6 +103,8 @@ impl Limits {
         worker_restart_timeout: Duration::from_secs(20),
         response_timeout: Duration::from_secs(300),
         failure_cause_timeout: Duration::from_secs(3),
+        pending_steps_timeout: Duration::from_secs(5),
+        count_timeout: Duration::from_secs(20),
         keep_alive: Duration::from_secs(15),
     };
 

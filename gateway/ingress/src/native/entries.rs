@@ -16,7 +16,7 @@ use utoipa_axum::{router::OpenApiRouter, routes};
 
 use super::sse;
 use crate::{
-    service::{Paging, SandboxRef},
+    service::{Caller, FileSource, Paging, SandboxRef, Services},
     web::{ApiResult, AppState, AuthedJson, AuthedQuery, FromQuery, Path, QueryParams, RequestId},
 };
 
@@ -29,12 +29,18 @@ pub fn routes() -> OpenApiRouter<AppState> {
         .routes(routes!(watch_folder))
 }
 
-struct Depth(Option<u32>);
+pub struct ListQuery {
+    at: GuestPath,
+    depth: Option<u32>,
+    paging: Paging,
+}
+
 struct Recursive(bool);
 
-impl FromQuery for Depth {
+impl FromQuery for ListQuery {
     fn take(fields: &mut QueryParams) -> Result<Self> {
-        fields.optional("depth").map(Self)
+        let (at, paging) = FromQuery::take(fields)?;
+        Ok(Self { at, depth: fields.optional("depth")?, paging })
     }
 }
 
@@ -49,11 +55,9 @@ impl FromQuery for Recursive {
     get, path = "/v1/sandboxes/{sandbox}/files/stat", tag = "files",
     params(
         ("sandbox" = String, Path),
-        ("path" = String, Query),
-        (
-            "user" = Option<String>, Query,
-            description = "The guest user. Relative paths start in its home directory."
-        ),
+        ("path" = Option<String>, Query),
+        ("path_base64" = Option<String>, Query),
+        ("user" = Option<String>, Query),
     ),
     responses((status = 200, description = "The entry's metadata.", body = Entry)),
 )]
@@ -62,7 +66,19 @@ async fn stat_file(
     Path(sandbox): Path<SandboxRef>,
     AuthedQuery(caller, at): AuthedQuery<GuestPath>,
 ) -> ApiResult<Json<Entry>> {
-    Ok(Json(services.files.stat(&caller, &sandbox, at).await?.into()))
+    stat(&services, &caller, FileSource::Sandbox(&sandbox), at).await
+}
+
+pub async fn stat(
+    services: &Services,
+    caller: &Caller,
+    source: FileSource<'_>,
+    at: GuestPath,
+) -> ApiResult<Json<Entry>> {
+    let reply = services.files.stat(caller, source, at).await?;
+    let mut entry = Entry::from(reply.message);
+    entry.may_be_behind = reply.may_be_behind;
+    Ok(Json(entry))
 }
 
 /// List a directory
@@ -72,12 +88,10 @@ async fn stat_file(
     get, path = "/v1/sandboxes/{sandbox}/files/list", tag = "files",
     params(
         ("sandbox" = String, Path),
-        ("path" = String, Query),
-        (
-            "user" = Option<String>, Query,
-            description = "The guest user. Relative paths start in its home directory."
-        ),
-        ("depth" = Option<u32>, Query, description = "How many levels: 1 to 32, and 1 if left out."),
+        ("path" = Option<String>, Query),
+        ("path_base64" = Option<String>, Query),
+        ("user" = Option<String>, Query),
+        ("depth" = Option<u32>, Query),
         ("limit" = Option<u32>, Query),
         ("cursor" = Option<String>, Query),
     ),
@@ -86,10 +100,21 @@ async fn stat_file(
 async fn list_folder(
     State(services): State<AppState>,
     Path(sandbox): Path<SandboxRef>,
-    AuthedQuery(caller, (at, (Depth(depth), paging))): AuthedQuery<(GuestPath, (Depth, Paging))>,
+    AuthedQuery(caller, query): AuthedQuery<ListQuery>,
 ) -> ApiResult<Json<Page<Entry>>> {
-    let page = services.files.list(&caller, &sandbox, at, depth, paging).await?;
-    Ok(Json(Page::new(page.items, page.next_cursor)))
+    list(&services, &caller, FileSource::Sandbox(&sandbox), query).await
+}
+
+pub async fn list(
+    services: &Services,
+    caller: &Caller,
+    source: FileSource<'_>,
+    ListQuery { at, depth, paging }: ListQuery,
+) -> ApiResult<Json<Page<Entry>>> {
+    let found = services.files.list(caller, source, at, depth, paging).await?;
+    let mut page = Page::new(found.items, found.next_cursor);
+    page.may_be_behind = found.may_be_behind;
+    Ok(Json(page))
 }
 
 /// Make a directory
@@ -139,10 +164,7 @@ async fn move_file(
     params(
         ("sandbox" = String, Path),
         ("path" = String, Query),
-        (
-            "user" = Option<String>, Query,
-            description = "The guest user. Relative paths start in its home directory."
-        ),
+        ("user" = Option<String>, Query),
         ("recursive" = Option<bool>, Query, description = "Also watch its subdirectories."),
         ("Last-Event-ID" = Option<String>, Header, description = "Resume after this event."),
     ),

@@ -7,7 +7,7 @@ use utoipa::ToSchema;
 use utoipa_axum::{router::OpenApiRouter, routes};
 
 use crate::{
-    service::{Content, SandboxRef, invalid},
+    service::{Caller, Content, FileSource, SandboxRef, Services, invalid},
     web::{ApiResult, AppState, AuthedQuery, FromQuery, Path, QueryParams, body_stream, download},
 };
 
@@ -27,7 +27,12 @@ struct Mode(Option<u32>);
 impl FromQuery for GuestPath {
     fn take(fields: &mut QueryParams) -> Result<Self> {
         let path: Option<String> = fields.optional("path")?;
-        let mut at = Self::new(path.ok_or_else(|| invalid("the query needs a `path`"))?);
+        let mut at = match (path, fields.optional::<String>("path_base64")?) {
+            (Some(path), None) => Self::new(path),
+            (None, Some(exact)) => Self::new("").path_base64(exact),
+            (None, None) => return Err(invalid("the query needs a `path`")),
+            (Some(_), Some(_)) => return Err(invalid("give `path` or `path_base64`, not both")),
+        };
         at.user = fields.optional("user")?;
         Ok(at)
     }
@@ -44,15 +49,15 @@ impl FromQuery for Mode {
 }
 
 /// Download a file
+///
+/// A sandbox that this request does not wake, or that has failed, is read from its stored disk.
 #[utoipa::path(
     get, path = "/v1/sandboxes/{sandbox}/files", tag = "files",
     params(
         ("sandbox" = String, Path),
-        ("path" = String, Query),
-        (
-            "user" = Option<String>, Query,
-            description = "The guest user. Relative paths start in its home directory."
-        ),
+        ("path" = Option<String>, Query),
+        ("path_base64" = Option<String>, Query),
+        ("user" = Option<String>, Query),
         ("Range" = Option<String>, Header, description = "One range, such as `bytes=0-99`."),
     ),
     responses((
@@ -61,7 +66,10 @@ impl FromQuery for Mode {
     ), (
         status = 200, description = "Its content.",
         body = Binary, content_type = "application/octet-stream",
-        headers(("Coppice-Mode" = String, description = "Its permissions, in octal.")),
+        headers(
+            ("Coppice-Mode" = String, description = "Its permissions, in octal."),
+            ("Coppice-May-Be-Behind" = bool, description = "The disk may lack its last writes."),
+        ),
     )),
 )]
 async fn read_file(
@@ -70,12 +78,21 @@ async fn read_file(
     AuthedQuery(caller, at): AuthedQuery<GuestPath>,
     headers: HeaderMap,
 ) -> ApiResult<Response> {
-    if let Some(range) = download::requested_range(&headers) {
-        let download = services.files.download_range(&caller, &sandbox, at, range).await?;
-        return Ok(download::send_range(download));
-    }
-    let (mode, file) = services.files.download(&caller, &sandbox, Content::File, at).await?;
-    Ok(download::with_mode(mode, download::send("application/octet-stream", file)))
+    send_file(&services, &caller, FileSource::Sandbox(&sandbox), at, &headers).await
+}
+
+pub async fn send_file(
+    services: &Services,
+    caller: &Caller,
+    source: FileSource<'_>,
+    at: GuestPath,
+    headers: &HeaderMap,
+) -> ApiResult<Response> {
+    let file = match download::requested_range(headers) {
+        Some(range) => services.files.download_range(caller, source, at, range).await?,
+        None => services.files.download(caller, source, Content::File, at).await?,
+    };
+    Ok(download::respond("application/octet-stream", file))
 }
 
 /// Upload a file
@@ -110,10 +127,7 @@ async fn write_file(
     params(
         ("sandbox" = String, Path),
         ("path" = String, Query),
-        (
-            "user" = Option<String>, Query,
-            description = "The guest user. Relative paths start in its home directory."
-        ),
+        ("user" = Option<String>, Query),
     ),
     responses((status = 204, description = "It was deleted.")),
 )]
@@ -131,16 +145,17 @@ async fn remove_file(
     get, path = "/v1/sandboxes/{sandbox}/archive", tag = "files",
     params(
         ("sandbox" = String, Path),
-        ("path" = String, Query),
-        (
-            "user" = Option<String>, Query,
-            description = "The guest user. Relative paths start in its home directory."
-        ),
+        ("path" = Option<String>, Query),
+        ("path_base64" = Option<String>, Query),
+        ("user" = Option<String>, Query),
     ),
     responses((
         status = 200, description = "Its content, with names relative to the directory.",
         body = Binary, content_type = "application/x-tar",
-        headers(("Coppice-Mode" = String, description = "Its permissions, in octal.")),
+        headers(
+            ("Coppice-Mode" = String, description = "Its permissions, in octal."),
+            ("Coppice-May-Be-Behind" = bool, description = "The disk may lack its last writes."),
+        ),
     )),
 )]
 async fn read_archive(
@@ -148,8 +163,17 @@ async fn read_archive(
     Path(sandbox): Path<SandboxRef>,
     AuthedQuery(caller, at): AuthedQuery<GuestPath>,
 ) -> ApiResult<Response> {
-    let (mode, tar) = services.files.download(&caller, &sandbox, Content::Archive, at).await?;
-    Ok(download::with_mode(mode, download::send("application/x-tar", tar)))
+    send_archive(&services, &caller, FileSource::Sandbox(&sandbox), at).await
+}
+
+pub async fn send_archive(
+    services: &Services,
+    caller: &Caller,
+    source: FileSource<'_>,
+    at: GuestPath,
+) -> ApiResult<Response> {
+    let tar = services.files.download(caller, source, Content::Archive, at).await?;
+    Ok(download::respond("application/x-tar", tar))
 }
 
 /// Unpack a tar into a directory

@@ -3,6 +3,7 @@
 mod builds;
 mod cluster;
 mod commands;
+mod diffs;
 mod entries;
 mod files;
 mod fleet;
@@ -13,10 +14,12 @@ mod openapi;
 mod policy;
 mod ports;
 mod sandboxes;
+mod snapshot_files;
 mod snapshots;
 mod sse;
 mod templates;
 mod tenants;
+mod timelines;
 mod websocket;
 
 use std::sync::Arc;
@@ -40,6 +43,9 @@ pub fn router(services: AppState, audit_log: Arc<AuditLog>) -> Router {
         .merge(ports::routes())
         .merge(metrics::routes())
         .merge(snapshots::routes())
+        .merge(snapshot_files::routes())
+        .merge(diffs::routes())
+        .merge(timelines::routes())
         .merge(network::routes())
         .merge(templates::routes())
         .merge(builds::routes())

@@ -15,7 +15,7 @@ use utoipa::{
 struct CommonComponents;
 
 /// The parameters that mean the same on every route that has them.
-const PARAMETER_DESCRIPTIONS: [(&str, &str); 9] = [
+const PARAMETER_DESCRIPTIONS: [(&str, &str); 13] = [
     ("sandbox", "A sandbox's id or name."),
     ("snapshot", "A snapshot's id or name."),
     ("command", "A command's id."),
@@ -25,6 +25,10 @@ const PARAMETER_DESCRIPTIONS: [(&str, &str); 9] = [
     ("limit", "The most items on the page: 1 to 1000, and 100 if left out."),
     ("cursor", "The `next_cursor` of the page before."),
     ("path", "A path in the sandbox. A relative one, or `~/…`, starts at the user's home."),
+    ("path_base64", "In place of `path`, the `path_base64` of an entry whose path is not UTF-8."),
+    ("user", "The guest user. Relative paths start in its home directory."),
+    ("depth", "How many levels: 1 to 32, and 1 if left out."),
+    ("exclude", "A pattern for paths to leave out, as in `.gitignore` but without `!`."),
 ];
 
 pub fn document(handlers: OpenApi) -> String {

@@ -137,7 +137,7 @@ async fn delete_sandboxes(
 /// Get a sandbox
 ///
 /// This does not count as activity, and does not wake the sandbox. A deleted sandbox can be read by
-/// id for an hour.
+/// id for an hour, or for its `history_s` if that is longer.
 #[utoipa::path(
     get, path = "/v1/sandboxes/{sandbox}", tag = "sandboxes", params(("sandbox" = String, Path)),
     responses((status = 200, description = "Its record.", body = Sandbox)),
@@ -261,7 +261,8 @@ async fn rollback(
 
 /// Make running copies of a sandbox
 ///
-/// It makes all of them or none, and leaves the source as it was.
+/// It makes all of them or none, and leaves the source as it was. With `snapshot` they start from an
+/// earlier moment of it, such as a step's.
 #[utoipa::path(
     post, path = "/v1/sandboxes/{sandbox}/branch", tag = "sandboxes",
     params(("sandbox" = String, Path)), request_body = BranchSandbox,
@@ -276,6 +277,7 @@ async fn branch(
         sandbox: sandbox.to_string(),
         count: body.count.unwrap_or(1),
         lifetime: Some((&body).into()),
+        snapshot: body.snapshot,
         labels: body.labels,
         env: body.env,
         network: body.network.map(TryInto::try_into).transpose()?,

@@ -2,8 +2,8 @@
 
 use axum::{Json, extract::State, response::IntoResponse};
 use coppice_proto::{
-    api::{CreateSnapshot, Page, Snapshot, SnapshotFilter},
-    cluster::{CreateSnapshotRequest, ListSnapshotsRequest},
+    api::{CreateSnapshot, Page, Snapshot, SnapshotFilter, SnapshotKind},
+    cluster::{CreateSnapshotRequest, KeepSnapshotRequest, ListSnapshotsRequest},
 };
 use http::{StatusCode, header::CONTENT_LENGTH};
 use utoipa_axum::{router::OpenApiRouter, routes};
@@ -20,6 +20,7 @@ use crate::{
 pub fn routes() -> OpenApiRouter<AppState> {
     OpenApiRouter::new()
         .routes(routes!(create_snapshot))
+        .routes(routes!(keep_snapshot))
         .routes(routes!(list_snapshots))
         .routes(routes!(get_snapshot, delete_snapshot))
         .routes(routes!(export_disk))
@@ -29,6 +30,7 @@ impl FromQuery for SnapshotFilter {
     fn take(fields: &mut QueryParams) -> coppice_proto::Result<Self> {
         let mut filter = Self::default();
         filter.sandbox = fields.optional("sandbox")?;
+        filter.kind = fields.optional("kind")?;
         filter.labels = fields.labels()?;
         Ok(filter)
     }
@@ -51,11 +53,31 @@ async fn create_snapshot(
     Ok((StatusCode::CREATED, AuditDetails::affected([&snapshot.id]), Json(snapshot)))
 }
 
+/// Keep a step, or any other snapshot
+///
+/// It makes a `user` snapshot with the same content and an id of its own. Nothing is uploaded.
+#[utoipa::path(
+    post, path = "/v1/snapshots/{snapshot}/keep", tag = "snapshots",
+    params(("snapshot" = String, Path)), request_body = CreateSnapshot,
+    responses((status = 201, description = "The new snapshot.", body = Snapshot)),
+)]
+async fn keep_snapshot(
+    State(services): State<AppState>,
+    Path(SnapshotRef(snapshot)): Path<SnapshotRef>,
+    AuthedJson(caller, body): AuthedJson<CreateSnapshot>,
+) -> ApiResult<(StatusCode, Audited, Json<Snapshot>)> {
+    let CreateSnapshot { name, labels, ttl_s, .. } = body;
+    let request = KeepSnapshotRequest { snapshot, name, labels, ttl_s };
+    let kept = Snapshot::from(services.snapshots.keep(&caller, request).await?);
+    Ok((StatusCode::CREATED, AuditDetails::affected([&kept.id]), Json(kept)))
+}
+
 /// List snapshots
 #[utoipa::path(
     get, path = "/v1/snapshots", tag = "snapshots",
     params(
         ("sandbox" = Option<String>, Query, description = "Only those of this sandbox."),
+        ("kind" = Option<String>, Query, description = "If left out, every kind but `step`."),
         ("label" = Option<Vec<String>>, Query),
         ("limit" = Option<u32>, Query),
         ("cursor" = Option<String>, Query),
@@ -68,6 +90,7 @@ async fn list_snapshots(
 ) -> ApiResult<Json<Page<Snapshot>>> {
     let request = ListSnapshotsRequest {
         sandbox: filter.sandbox,
+        kind: filter.kind.and_then(SnapshotKind::recorded).map(Into::into),
         labels: filter.labels,
         limit: paging.checked_limit()?,
         cursor: paging.cursor,

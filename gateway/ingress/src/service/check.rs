@@ -3,6 +3,7 @@
 
 use std::{fmt::Display, ops::RangeInclusive};
 
+use base64::{Engine, prelude::BASE64_URL_SAFE};
 use coppice_proto::{
     Code, Error, Result, agent,
     api::{GuestPath, Map, Signal, TerminalSize},
@@ -59,7 +60,30 @@ pub fn path(field: &str, value: String) -> Result<String> {
 }
 
 pub fn path_request(at: GuestPath) -> Result<agent::PathRequest> {
-    Ok(agent::PathRequest { path: path("path", at.path)?, user: user(at.user)? })
+    if at.path_base64.is_some() {
+        return Err(invalid("only a download, a listing or a `stat` takes `path_base64`"));
+    }
+    let (path, user) = (path("path", at.path)?, user(at.user)?);
+    Ok(agent::PathRequest { path, user, ..agent::PathRequest::default() })
+}
+
+/// Like [`path_request`], for a read, whose path need not be UTF-8.
+pub fn read_request(mut at: GuestPath) -> Result<agent::PathRequest> {
+    let Some(encoded) = at.path_base64.take() else { return path_request(at) };
+    let bytes = BASE64_URL_SAFE.decode(encoded);
+    let bytes = bytes.map_err(|_| invalid("`path_base64` is not padded, URL-safe base64"))?;
+    if bytes.is_empty() || bytes.len() > PATH_BYTES || bytes.contains(&0) {
+        return Err(invalid(format!(
+            "`path_base64` must hold 1 to {PATH_BYTES} bytes, and no NUL"
+        )));
+    }
+    let path = String::from_utf8_lossy(&bytes).into_owned();
+    let raw_path = if path.as_bytes() == bytes { Vec::new() } else { bytes };
+    Ok(agent::PathRequest { path, user: user(at.user)?, raw_path: raw_path.into() })
+}
+
+pub fn foreign_cursor() -> Error {
+    invalid("`cursor` is not from this list")
 }
 
 /// The agent takes the empty name to mean the default user.

@@ -7,6 +7,7 @@ use coppice_proto::{
         admin_client::AdminClient, catalog_client::CatalogClient, members_client::MembersClient,
         scheduler_client::SchedulerClient,
     },
+    disks::disks_client::DisksClient,
 };
 use tonic::{Request, Response, Status};
 
@@ -38,6 +39,10 @@ impl Leader {
 
     pub fn catalog(&self) -> CatalogClient<Schedulers> {
         CatalogClient::new(self.schedulers.clone()).max_decoding_message_size(MESSAGE_BYTES)
+    }
+
+    pub fn disks(&self) -> DisksClient<Schedulers> {
+        DisksClient::new(self.schedulers.clone())
     }
 
     pub fn members(&self) -> MembersClient<Schedulers> {
@@ -135,6 +140,10 @@ pub fn scheduler_reply<T>(response: Result<Response<T>, Status>) -> Result<T> {
 
 /// Hides the text of a transport error, which names addresses that a tenant must not see.
 pub fn scheduler_error(status: Status) -> Error {
+    if status.code() == tonic::Code::Unimplemented {
+        return Code::Unavailable
+            .because("the leading scheduler is too old for this call; finish its upgrade");
+    }
     if !status.metadata().is_empty() && !was_unsent(&status) {
         return status.into();
     }

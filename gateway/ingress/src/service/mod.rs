@@ -3,14 +3,16 @@
 //!
 //! ```text
 //! Sandboxes  Snapshots  Secrets  Templates  Cluster  Tenants  Commands  Files  Watchers  Ports
+//! Diffs  Timelines  Histories
 //!     │
+//!     ├─► Disks    has the leader open stored images on a worker, and calls their reader
 //!     ├─► Agents   the links to workers; calls a sandbox, waking it and retrying as needed
 //!     ├─► Auth     the copy of the API keys; turns a key or a token into a Caller
 //!     ├─► Routes   the copy of the routes; says where a sandbox runs
 //!     └─► Leader   calls the scheduler that leads, and retries across an election
 //! ```
 //!
-//! Each of those four uses only the ones below it. [`RouteWatch`] keeps the two copies current.
+//! Each of those five uses only the ones below it. [`RouteWatch`] keeps the two copies current.
 //!
 //! A method takes a [`Caller`], which says on whose behalf it acts. It never takes a front's request
 //! body: the front translates that into the scheduler's own message, which can say more than either
@@ -23,8 +25,12 @@ mod caller;
 pub mod check;
 mod cluster;
 mod commands;
+mod diffs;
+mod disks;
+mod download;
 mod files;
 mod generations;
+mod history;
 mod ids;
 mod keyring;
 mod leader;
@@ -37,6 +43,7 @@ mod snapshots;
 mod streams;
 mod templates;
 mod tenants;
+mod timelines;
 mod watch;
 mod watchers;
 
@@ -45,9 +52,10 @@ use std::sync::Arc;
 use coppice_mesh::{Dialer, Schedulers};
 
 use self::{
-    agents::Agents, auth::Auth, cluster::Cluster, commands::Commands, files::Files, leader::Leader,
-    ports::Ports, routes::Routes, sandboxes::Sandboxes, secrets::Secrets, snapshots::Snapshots,
-    streams::StreamLimit, templates::Templates, tenants::Tenants, watch::RouteWatch,
+    agents::Agents, auth::Auth, cluster::Cluster, commands::Commands, diffs::Diffs, disks::Disks,
+    files::Files, history::Histories, leader::Leader, ports::Ports, routes::Routes,
+    sandboxes::Sandboxes, secrets::Secrets, snapshots::Snapshots, streams::StreamLimit,
+    templates::Templates, tenants::Tenants, timelines::Timelines, watch::RouteWatch,
     watchers::Watchers,
 };
 pub use self::{
@@ -57,7 +65,8 @@ pub use self::{
     check::invalid,
     cluster::WorkerAction,
     commands::{CommandEvent, CommandSpec, CommandStream, EventId, RunningCommand, command_id},
-    files::{Content, Range, RangeDownload},
+    download::{Download, Range},
+    files::{Content, FileSource},
     ids::{Port, SandboxRef, SnapshotRef},
     paging::Paging,
     ports::{Inbound, Outbound, PortGrant, Tunnel, TunnelEvent},
@@ -77,6 +86,9 @@ pub struct Services {
     pub tenants: Tenants,
     pub commands: Commands,
     pub files: Files,
+    pub diffs: Arc<Diffs>,
+    pub timelines: Timelines,
+    pub histories: Arc<Histories>,
     pub watchers: Watchers,
     pub ports: Ports,
 
@@ -95,13 +107,20 @@ impl Services {
         let auth = Arc::new(Auth::new(leader.clone(), routes.clone(), limits));
         let agents = Arc::new(Agents::new(leader.clone(), routes.clone(), dialer.clone(), limits));
         let streams = StreamLimit::new(limits.open_streams);
+        let disks = Arc::new(Disks { leader: leader.clone(), agents: agents.clone(), limits });
+        let diffs = Arc::new(Diffs { disks: disks.clone(), streams: streams.clone(), limits });
+        let histories = Arc::new(Histories {
+            routes: routes.clone(),
+            agents: agents.clone(),
+            disks: disks.clone(),
+            limits,
+        });
         Self {
             sandboxes: Sandboxes {
                 leader: leader.clone(),
                 routes: routes.clone(),
                 agents: agents.clone(),
                 streams: streams.clone(),
-                limits,
             },
             snapshots: Snapshots { leader: leader.clone(), streams: streams.clone() },
             secrets: Secrets { leader: leader.clone() },
@@ -109,6 +128,7 @@ impl Services {
             cluster: Cluster { leader: leader.clone(), routes: routes.clone(), dialer },
             tenants: Tenants { leader: leader.clone(), auth: auth.clone() },
             commands: Commands {
+                histories: histories.clone(),
                 routes: routes.clone(),
                 agents: agents.clone(),
                 streams: streams.clone(),
@@ -117,9 +137,20 @@ impl Services {
             files: Files {
                 routes: routes.clone(),
                 agents: agents.clone(),
+                disks: disks.clone(),
                 streams: streams.clone(),
                 limits,
             },
+            timelines: Timelines {
+                leader: leader.clone(),
+                routes: routes.clone(),
+                agents: agents.clone(),
+                diffs: diffs.clone(),
+                streams: streams.clone(),
+                limits,
+            },
+            diffs,
+            histories,
             watchers: Watchers {
                 routes: routes.clone(),
                 agents: agents.clone(),

@@ -5,15 +5,15 @@ use std::sync::Arc;
 use coppice_proto::{
     Code, Error, Result, SandboxId,
     agent::MeasureRequest,
-    api::{Map, Metrics, NetworkRecord, Page},
+    api::{Map, Metrics},
     cluster::{
-        BranchReply, BranchRequest, CreateRequest, Empty, LifecycleEvent, ListSandboxesRequest,
+        BranchReply, BranchRequest, CreateRequest, LifecycleEvent, ListSandboxesRequest,
         Network, ResumeRequest, RollbackRequest, Route, Sandbox, SandboxFilter, SandboxPage,
-        SandboxRequest, SetNetworkRequest, State, SuspendRequest, UpdateRequest,
-        WatchEventsRequest, traffic_client::TrafficClient,
+        SandboxRequest, SetNetworkRequest, SuspendRequest, UpdateRequest,
+        WatchEventsRequest,
     },
 };
-use tokio::{sync::OwnedSemaphorePermit, time::timeout};
+use tokio::sync::OwnedSemaphorePermit;
 use tonic::Streaming;
 
 use super::{
@@ -26,14 +26,13 @@ use super::{
     routes::Routes,
     streams::StreamLimit,
 };
-use crate::limits::{EVENT_ID_BYTES, Limits};
+use crate::limits::EVENT_ID_BYTES;
 
 pub struct Sandboxes {
     pub(super) leader: Leader,
     pub(super) routes: Arc<Routes>,
     pub(super) agents: Arc<Agents>,
     pub(super) streams: StreamLimit,
-    pub(super) limits: Limits,
 }
 
 impl Sandboxes {
@@ -155,33 +154,6 @@ impl Sandboxes {
             call!(self.leader.scheduler().set_network, caller, RetryPolicy::Always, request)
                 .await?,
         ))
-    }
-
-    /// Reading the log does not count as activity, and does not wake the sandbox.
-    pub async fn network_log(
-        &self,
-        caller: &Caller,
-        sandbox: &SandboxRef,
-    ) -> Result<Page<NetworkRecord>> {
-        let placement = self.routes.fetch(caller, sandbox).await?;
-        let record = &placement.sandbox;
-        if let Some(error) = unavailable_reason(record).filter(|_| record.state() != State::Paused)
-        {
-            return Err(error);
-        }
-        let busy = format!("sandbox {} is changing state, or its worker is busy", record.id);
-        let again = || Code::Unavailable.because(format!("{busy}; try again"));
-        let worker = self.agents.connect(caller, placement)?;
-        let mut traffic = TrafficClient::new(worker.channel.clone());
-        let log = timeout(
-            self.limits.response_timeout,
-            traffic.get_network_log(worker.request(Empty {})),
-        );
-        match untrusted::reply(log.await.map_err(|_| again())?) {
-            Err(error) if error.code == Code::StaleEpoch => Err(again()),
-            Err(error) if error.code == untrusted::NOT_SENT => Err(untrusted::unreachable()),
-            log => Ok(Page::new(log?.records, None)),
-        }
     }
 
     /// Reading metrics does not count as activity, and does not wake the sandbox.

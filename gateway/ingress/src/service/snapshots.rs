@@ -6,7 +6,8 @@ use coppice_proto::{
     Code, Result,
     api::Page,
     cluster::{
-        CreateSnapshotRequest, ListSnapshotsRequest, Snapshot, SnapshotRequest, disk_piece::Piece,
+        CreateSnapshotRequest, KeepSnapshotRequest, ListSnapshotsRequest, Snapshot,
+        SnapshotRequest, disk_piece::Piece,
     },
     limits::CHUNK_BYTES,
 };
@@ -39,6 +40,11 @@ impl Snapshots {
             request
         )
         .await
+    }
+
+    pub async fn keep(&self, caller: &Caller, request: KeepSnapshotRequest) -> Result<Snapshot> {
+        call!(self.leader.scheduler().keep_snapshot, caller, RetryPolicy::WithGeneratedKey, request)
+            .await
     }
 
     pub async fn get(&self, caller: &Caller, snapshot: SnapshotRef) -> Result<Snapshot> {

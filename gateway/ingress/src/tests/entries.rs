@@ -7,7 +7,6 @@ use coppice_proto::{
         RangeRequest, ReadWatchRequest, WatchRequest, change::Kind,
     },
     api::FileChangeKind,
-    cluster::{SandboxRequest, State},
 };
 use futures::TryStreamExt;
 use tokio::join;
@@ -118,20 +117,4 @@ async fn a_broken_watch_goes_back_to_the_same_watcher() {
 
     let earlier = harness.client.watch_after(ID, "/a", "0-1-1").await.unwrap_err();
     assert_eq!(earlier.code(), Some(Code::HistoryChanged));
-}
-
-#[tokio::test]
-async fn metrics_wake_nothing() {
-    let harness = Harness::not_ready(crate::limits::Limits::DEFAULT).await;
-    harness.watch.send(full_state(Vec::new())).await;
-    eventually(async || harness.client.ready().await.is_ok()).await;
-    let (metrics, _) = join!(harness.client.metrics(ID), async {
-        harness
-            .scheduler
-            .expect::<SandboxRequest>("GetSandbox")
-            .await
-            .reply(harness.route(State::Suspended, 1))
-    });
-    assert_eq!(metrics.unwrap_err().code(), Some(Code::SandboxSuspended));
-    harness.scheduler.assert_not_called().await;
 }

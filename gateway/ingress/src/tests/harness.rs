@@ -10,6 +10,7 @@ use coppice_proto::{
     agent::{self, Event, RunRequest, event::Kind},
     api::ErrorBody,
     cluster::{self, Empty, Route, RouteUpdate, Sandbox, SandboxRequest, State},
+    disks::{OpenRequest, Opened},
 };
 use http::Method;
 use parking_lot::Mutex;
@@ -32,6 +33,7 @@ pub const OTHER_TENANT_KEY: &str = "cop_stranger";
 /// The sandbox, whose name is `web`.
 pub const ID: &str = "sb1";
 pub const PORT_KEY: &[u8] = b"signs port tokens";
+pub const TICKET: &str = "ticket";
 pub const EPOCH: u64 = 7;
 /// For a time limit that a test means to reach.
 pub const SHORT: Duration = Duration::from_millis(100);
@@ -164,6 +166,22 @@ impl Harness {
     /// Answers the scheduler's next call, which must be a `Wake`.
     pub async fn expect_wake(&self, route: Route) {
         self.scheduler.expect::<SandboxRequest>("Wake").await.reply(route);
+    }
+
+    /// A synced disk that is open on the worker.
+    pub fn opened(&self) -> Opened {
+        Opened {
+            worker: "w1".into(),
+            endpoint: self.worker.endpoint.clone(),
+            ticket: TICKET.into(),
+            version: vec![7; 16].into(),
+            disk_synced: true,
+        }
+    }
+
+    /// Answers the scheduler's next call, which must be an `Open`, and returns what was asked.
+    pub async fn expect_open(&self) -> OpenRequest {
+        self.scheduler.expect("Open").await.reply(self.opened()).1
     }
 
     /// Accepts the worker's next call, which must be a `Run`, and starts the command.

@@ -147,7 +147,8 @@ async fn a_sandbox_that_stays_out_of_service_says_why_and_what_to_do() {
         let mut route = harness.route(state, 2);
         route.sandbox.as_mut().unwrap().reason = Some(Reason::new("why", "the last lines"));
         answers_with(&harness, route.clone()).await;
-        let (answer, ()) = join!(error_of(harness.request(LIST)), harness.expect_wake(route));
+        let remove = harness.request("DELETE /v1/sandboxes/web/files?path=/a");
+        let (answer, ()) = join!(error_of(remove), harness.expect_wake(route));
         assert_contains(&answer, start, advice);
         assert_contains(&answer, start, "the last lines");
         harness.worker.assert_not_called().await;

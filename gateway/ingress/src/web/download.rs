@@ -4,7 +4,11 @@ use axum::{
     body::Body,
     response::{AppendHeaders, IntoResponse, Response},
 };
-use coppice_proto::{Code, agent::Extent, api::MODE_HEADER};
+use coppice_proto::{
+    Code,
+    agent::Extent,
+    api::{BEHIND_HEADER, MODE_HEADER},
+};
 use futures::TryStreamExt;
 use http::{
     HeaderMap, StatusCode,
@@ -14,7 +18,7 @@ use http::{
 };
 
 use super::ApiError;
-use crate::service::{ByteStream, Range, RangeDownload};
+use crate::service::{ByteStream, Download, Range};
 
 /// An error in the stream breaks the connection, so that a client never mistakes a partial download
 /// for a complete one.
@@ -24,10 +28,6 @@ pub fn send(content_type: &'static str, download: ByteStream) -> Response {
         .inspect_err(move |error| tracing::info!(parent: &span, %error, "a download broke off"));
     let headers = [(CONTENT_TYPE, content_type), (X_CONTENT_TYPE_OPTIONS, "nosniff")];
     (headers, Body::from_stream(download)).into_response()
-}
-
-pub fn with_mode(mode: Option<u32>, response: Response) -> Response {
-    (AppendHeaders(mode.map(|mode| (MODE_HEADER, format!("{mode:o}")))), response).into_response()
 }
 
 /// Returns `None` where HTTP tells a server to send the whole file: for a range that it does not
@@ -45,8 +45,12 @@ pub fn requested_range(headers: &HeaderMap) -> Option<Range> {
     }
 }
 
-pub fn send_range(RangeDownload { mode, extent, content }: RangeDownload) -> Response {
-    let body = with_mode(mode, send("application/octet-stream", content));
+/// Sends a download with its headers, as a whole or as the range that it holds.
+pub fn respond(content_type: &'static str, download: Download) -> Response {
+    let Download { mode, extent, may_be_behind, content } = download;
+    let mode = AppendHeaders(mode.map(|mode| (MODE_HEADER, format!("{mode:o}"))));
+    let behind = AppendHeaders(may_be_behind.then_some((BEHIND_HEADER, "true")));
+    let body = (mode, behind, send(content_type, content)).into_response();
     match extent {
         None => body,
         Some(Extent { length: 0, file_size, .. }) => {

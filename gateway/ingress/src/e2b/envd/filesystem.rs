@@ -20,7 +20,7 @@ use super::{connect::Unary, entry};
 use crate::{
     limits::{LISTING_BYTES, PAGE_ITEMS},
     ports::PortProxy,
-    service::{Paging, invalid},
+    service::{FileSource, Paging, invalid},
     web::ApiResult,
 };
 
@@ -40,8 +40,8 @@ struct PathRequest {
 }
 
 async fn stat(Unary(context, PathRequest { path }): Unary<PathRequest>) -> ApiResult<Json<Value>> {
-    let found =
-        context.services.files.stat(&context.caller, context.sandbox(), context.at(&path)).await?;
+    let (source, at) = (FileSource::Vm(context.sandbox()), context.at(&path));
+    let found = context.services.files.stat(&context.caller, source, at).await?.message;
     Ok(Json(json!({"entry": entry::view(&found)})))
 }
 
@@ -117,7 +117,7 @@ async fn list(Unary(context, List { path, depth }): Unary<List>) -> ApiResult<Re
         let (at, levels) = (context.at(&path), Some(depth.clamp(1, LIST_DEPTH)));
         let page = context.services.files.list(
             &context.caller,
-            context.sandbox(),
+            FileSource::Vm(context.sandbox()),
             at,
             levels,
             paging.clone(),

@@ -27,7 +27,7 @@ use tokio_util::io::{ReaderStream, StreamReader};
 use super::{EnvdContext, entry, multipart::Form};
 use crate::{
     limits::{FILE_METADATA_BYTES, FORM_FILES, LISTING_BYTES},
-    service::{ByteStream, Content, invalid},
+    service::{ByteStream, Content, FileSource, invalid},
     web::{ApiResult, FromQuery, QueryParams, body_stream, download, query},
 };
 
@@ -62,11 +62,12 @@ pub async fn download(
     let name = utf8_percent_encode(path.rsplit('/').next().unwrap_or_default(), NON_ALPHANUMERIC);
     // The guest's content is never shown as a page, since this may be the API's own origin.
     let name = [(CONTENT_DISPOSITION, format!("attachment; filename*=UTF-8''{name}"))];
+    let source = FileSource::Vm(context.sandbox());
     if let Some(range) = download::requested_range(&headers) {
-        let download = services.files.download_range(caller, context.sandbox(), at, range).await?;
-        return Ok((name, download::send_range(download)).into_response());
+        let download = services.files.download_range(caller, source, at, range).await?;
+        return Ok((name, download::respond("application/octet-stream", download)).into_response());
     }
-    let (_, file) = services.files.download(caller, context.sandbox(), Content::File, at).await?;
+    let file = services.files.download(caller, source, Content::File, at).await?.content;
     // Most clients list gzip among other encodings by default. A client that lists only gzip was
     // told to use it.
     if text(&headers, ACCEPT_ENCODING) == "gzip" {

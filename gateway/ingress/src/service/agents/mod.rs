@@ -86,6 +86,25 @@ impl Agents {
         Retry::new(self, caller, sandbox, true, Duration::ZERO).run(attempt).await
     }
 
+    /// Like [`Self::call_repeatable`], for a read that what is stored can answer too. Returns `None`
+    /// if the sandbox stays suspended, has failed, or was deleted and its history is still kept.
+    pub(super) async fn call_unless_stored<T, F: Future<Output = Result<T>>>(
+        &self,
+        caller: &Caller,
+        sandbox: &SandboxRef,
+        attempt: impl Fn(AgentConnection) -> F,
+    ) -> Result<Option<T>> {
+        let mut retry = Retry::new(self, caller, sandbox, true, Duration::ZERO);
+        match retry.run(attempt).await {
+            Err(error) if matches!(error.code, Code::SandboxSuspended | Code::SandboxFailed) => {
+                Ok(None)
+            }
+            // A missing file has the same code as a deleted sandbox, so the record decides.
+            Err(_) if retry.deleted_with_history => Ok(None),
+            reply => reply.map(Some),
+        }
+    }
+
     /// Like [`Self::call_repeatable`], for a call that the agent may hold for up to `wait`.
     pub(super) async fn long_poll<T, F: Future<Output = Result<T>>>(
         &self,
@@ -103,11 +122,11 @@ impl Agents {
         self.call(caller, sandbox, |_| async { Ok(()) }).await
     }
 
-    /// Asks the leader to wake the sandbox. Returns `None` if it is still between states.
-    async fn wake(&self, caller: &Caller, sandbox: &SandboxRef) -> Result<Option<Arc<Placement>>> {
+    /// Asks the leader to wake the sandbox. Returns its route, whatever its state then is.
+    async fn wake(&self, caller: &Caller, sandbox: &SandboxRef) -> Result<Arc<Placement>> {
         let (without_idempotency, request) =
             (caller.without_idempotency(), SandboxRequest { sandbox: sandbox.to_string() });
-        let placement = match call!(
+        match call!(
             self.leader.scheduler().wake,
             &without_idempotency,
             RetryPolicy::Always,
@@ -115,19 +134,15 @@ impl Agents {
         )
         .await
         {
-            Ok(route) => self.routes.cache_route(route),
+            Ok(route) => Ok(self.routes.cache_route(route)),
             // A worker that is restarting will serve again without the scheduler's help.
             Err(error) if matches!(error.code, Code::Unavailable | Code::NoLeader) => {
                 // An earlier attempt may have had its effect, which `no_leader` would deny.
                 self.routes
                     .running(caller, sandbox)
-                    .ok_or(Error { code: Code::Unavailable, ..error })?
+                    .ok_or(Error { code: Code::Unavailable, ..error })
             }
-            Err(error) => return Err(error),
-        };
-        match unavailable_reason(&placement.sandbox) {
-            Some(error) => Err(error),
-            None => Ok(placement.is_running().then_some(placement)),
+            Err(error) => Err(error),
         }
     }
 
@@ -137,22 +152,23 @@ impl Agents {
         placement: Arc<Placement>,
     ) -> Result<AgentConnection> {
         caller.check_token(&placement.sandbox)?;
-        let worker = (placement.sandbox.worker().to_owned(), placement.endpoint.clone());
-        let linked = self.links.read().get(&worker).cloned();
-        let channel = match linked {
-            Some(link) => link,
-            None => {
-                let link = self.dialer.link(&worker.1, Callee::Worker(&worker.0));
-                let link = link.map_err(|error| Code::Internal.because(error.message))?;
-                self.links.write().entry(worker).or_insert(link).clone()
-            }
-        };
+        let channel = self.link(placement.sandbox.worker(), &placement.endpoint)?;
         let (sandbox, epoch) = (placement.sandbox.id.clone(), placement.epoch);
         Ok(AgentConnection {
             channel,
             call: Call { sandbox, epoch, ..caller.call.clone() },
             placement,
         })
+    }
+
+    pub(super) fn link(&self, worker: &str, endpoint: &str) -> Result<Link> {
+        let key = (worker.to_owned(), endpoint.to_owned());
+        if let Some(link) = self.links.read().get(&key) {
+            return Ok(link.clone());
+        }
+        let link = self.dialer.link(endpoint, Callee::Worker(worker));
+        let link = link.map_err(|error| Code::Internal.because(error.message))?;
+        Ok(self.links.write().entry(key).or_insert(link).clone())
     }
 
     /// Drops the links to workers that no route leads to.
@@ -239,6 +255,8 @@ struct Retry<'a> {
     away_since: Option<Instant>,
     /// The epoch of the last placement that answered `conflict`.
     conflicted: Option<u64>,
+    /// Whether the leader answered that the sandbox is deleted, and that its history is kept.
+    deleted_with_history: bool,
 }
 
 impl<'a> Retry<'a> {
@@ -262,11 +280,12 @@ impl<'a> Retry<'a> {
             next: agents.routes.running(caller, sandbox),
             away_since: None,
             conflicted: None,
+            deleted_with_history: false,
         }
     }
 
     async fn run<T, F: Future<Output = Result<T>>>(
-        mut self,
+        &mut self,
         attempt: impl Fn(AgentConnection) -> F,
     ) -> Result<T> {
         loop {
@@ -287,8 +306,11 @@ impl<'a> Retry<'a> {
         }
         loop {
             let woken = timeout_at(self.deadline, self.agents.wake(self.caller, self.sandbox));
-            match woken.await.map_err(|_| not_in_service(self.sandbox))?? {
-                Some(placement) => return Ok(placement),
+            let placement = woken.await.map_err(|_| not_in_service(self.sandbox))??;
+            self.deleted_with_history = placement.sandbox.history_until_unix_ms.is_some();
+            match unavailable_reason(&placement.sandbox) {
+                Some(error) => return Err(error),
+                None if placement.is_running() => return Ok(placement),
                 None => self.backoff.wait().await,
             }
         }

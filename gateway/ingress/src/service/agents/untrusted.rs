@@ -1,10 +1,14 @@
 //! Validates and sanitizes replies from a sandbox. The guest can forge anything that its worker
-//! passes on, so every reply comes through here.
+//! passes on, so every reply comes through here. So do the replies of a disk's reader, which a
+//! hostile filesystem may have taken over.
+
+use std::time::Duration;
 
 use coppice_mesh::was_unsent;
 use coppice_proto::{
     Code, CommandId, Error, Result, agent,
-    api::{Command, Exit},
+    api::{Command, DiffEntry, Exit},
+    disks::{self, DiffRequest},
     limits::{CHUNK_BYTES, ENDED_COMMANDS, RUNNING_COMMANDS},
 };
 use tonic::{Code as Grpc, Response, Status, Streaming};
@@ -20,6 +24,58 @@ const OUTPUT_BYTES: usize = 2 * CHUNK_BYTES;
 /// The code for a call that never reached its worker. An error from a guest is never given this
 /// code.
 pub const NOT_SENT: Code = Code::Unavailable;
+
+/// What a reply comes from.
+#[derive(Clone, Copy)]
+pub enum Peer {
+    Agent,
+    /// The process that parses a stored disk.
+    Reader,
+}
+
+/// The answer to a read of files.
+pub struct Reply<T> {
+    pub message: T,
+    pub peer: Peer,
+    /// Whether it comes from a stored disk that may lack its guest's last writes.
+    pub may_be_behind: bool,
+}
+
+impl<T> Reply<T> {
+    pub fn of_agent(message: T) -> Self {
+        Self { message, peer: Peer::Agent, may_be_behind: false }
+    }
+}
+
+impl Peer {
+    pub fn error(self, status: Status) -> Error {
+        match self {
+            Self::Agent => sanitize_error(status),
+            Self::Reader => sanitize_reader_error(status),
+        }
+    }
+
+    pub async fn next_message<T>(self, stream: &mut Streaming<T>) -> Result<Option<T>> {
+        stream.message().await.map_err(|status| self.error(status))
+    }
+
+    pub fn protocol_violation(self, what: &str) -> Error {
+        match self {
+            Self::Agent => protocol_violation(what),
+            Self::Reader => {
+                Code::DiskUnreadable.because(format!("the disk's reader makes no sense: {what}"))
+            }
+        }
+    }
+
+    pub fn stalled(self, limit: Duration) -> Error {
+        let code = match self {
+            Self::Agent => Code::AgentUnresponsive,
+            Self::Reader => Code::Unavailable,
+        };
+        code.because(format!("the transfer stood still for {} s", limit.as_secs()))
+    }
+}
 
 pub fn reply<T>(response: Result<Response<T>, Status>) -> Result<T> {
     response.map(Response::into_inner).map_err(sanitize_error)
@@ -37,6 +93,10 @@ pub fn unreachable() -> Error {
     Code::WorkerUnreachable.because("the sandbox's worker cannot be reached; try again")
 }
 
+pub fn reader_unreachable() -> Error {
+    Code::WorkerUnreachable.because("the worker that reads the disk cannot be reached; try again")
+}
+
 /// Keeps only the codes that can be true of a call into a sandbox. A guest that could answer
 /// `unauthorized`, say, could make its owner throw a good key away.
 fn sanitize_error(status: Status) -> Error {
@@ -50,8 +110,7 @@ fn sanitize_error(status: Status) -> Error {
              with `disk_only`, which keeps its files and ends its processes",
         );
     }
-    let from_transport = std::error::Error::source(&status).is_some()
-        || matches!(status.code(), Grpc::Unavailable | Grpc::Unknown | Grpc::Cancelled);
+    let from_transport = is_from_transport(&status);
     let Error { code, message } = status.into();
     let message = sanitize_text(&message, MESSAGE_BYTES);
     match code {
@@ -78,6 +137,55 @@ fn sanitize_error(status: Status) -> Error {
         }
         _ => Code::AgentUnresponsive.because(format!("the sandbox's agent failed: {message}")),
     }
+}
+
+/// Keeps only the codes that can be true of a read of a stored disk.
+fn sanitize_reader_error(status: Status) -> Error {
+    let from_transport = was_unsent(&status) || is_from_transport(&status);
+    let Error { code, message } = status.into();
+    let message = sanitize_text(&message, MESSAGE_BYTES);
+    match code {
+        Code::InvalidRequest
+        | Code::NotOnDisk
+        | Code::Forbidden
+        | Code::NotFound
+        | Code::Conflict
+        | Code::TooLarge
+        | Code::DiskUnreadable
+        | Code::LimitExceeded
+        | Code::NoCapacity
+        | Code::RequestTimeout
+        | Code::StaleEpoch
+        | Code::StoreUnavailable
+        | Code::Internal => code.because(message),
+        Code::Unavailable | Code::WorkerUnreachable if from_transport => {
+            tracing::debug!(message, "a call to a disk's reader broke");
+            reader_unreachable()
+        }
+        _ => Code::DiskUnreadable.because(format!("the disk's reader failed: {message}")),
+    }
+}
+
+fn is_from_transport(status: &Status) -> bool {
+    std::error::Error::source(status).is_some()
+        || matches!(status.code(), Grpc::Unavailable | Grpc::Unknown | Grpc::Cancelled)
+}
+
+/// Checks one page of a diff against the request that it answers.
+pub fn diff_entries(
+    request: &DiffRequest,
+    entries: Vec<disks::DiffEntry>,
+    next: &[u8],
+) -> Result<Vec<DiffEntry>> {
+    let violation = |what| Peer::Reader.protocol_violation(what);
+    if entries.len() > request.limit as usize {
+        return Err(violation("more entries than were asked for"));
+    }
+    if !next.is_empty() && next == request.after {
+        return Err(violation("a page that leads back to itself"));
+    }
+    let entries = entries.into_iter().map(DiffEntry::checked).collect::<Option<_>>();
+    entries.ok_or_else(|| violation("a change that describes no path"))
 }
 
 /// `expected` is the id that was asked about, where there is one.

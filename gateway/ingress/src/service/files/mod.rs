@@ -1,18 +1,17 @@
-//! A sandbox's files and directories. Transfers pass through a chunk at a time.
+//! Files and directories. Only a running sandbox's can be changed, and [`read`] has the reads.
+
+mod read;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use async_stream::try_stream;
-use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD as BASE64};
 use bytes::Bytes;
 use coppice_proto::{
     Code, Result,
     agent::{
-        AttributesRequest, DESCRIPTION_BYTES, Done, Entry, Extent, LIST_DEPTH, ListRequest,
-        MoveRequest, PathRequest, RangeRequest, Upload,
+        AttributesRequest, Done, Entry, MoveRequest, PathRequest, Upload,
         upload::{Part, Target},
     },
-    api::{GuestPath, Page},
+    api::GuestPath,
     limits::CHUNK_BYTES,
 };
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
@@ -20,20 +19,25 @@ use tokio::{sync::mpsc, time::timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Streaming;
 
+pub use self::read::FileSource;
 use super::{
-    agents::{Agents, untrusted},
+    agents::{
+        Agents,
+        untrusted::{self, Peer},
+    },
     caller::Caller,
     check::{self, path_request},
+    disks::Disks,
     ids::SandboxRef,
-    paging::Paging,
     routes::Routes,
-    streams::{ByteStream, StreamLimit, drain_in_background},
+    streams::{StreamLimit, drain_in_background},
 };
 use crate::limits::Limits;
 
 pub struct Files {
     pub(super) routes: Arc<Routes>,
     pub(super) agents: Arc<Agents>,
+    pub(super) disks: Arc<Disks>,
     pub(super) streams: StreamLimit,
     pub(super) limits: Limits,
 }
@@ -46,104 +50,7 @@ pub enum Content {
     Archive,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Range {
-    From { offset: u64, length: Option<u64> },
-    Last(u64),
-}
-
-impl Range {
-    fn within(self, file_size: u64) -> Extent {
-        let (offset, length) = match self {
-            Self::From { offset, length } => (offset.min(file_size), length.unwrap_or(file_size)),
-            Self::Last(length) => (file_size.saturating_sub(length), length),
-        };
-        Extent { offset, length: length.min(file_size - offset), file_size }
-    }
-}
-
-pub struct RangeDownload {
-    pub mode: Option<u32>,
-    /// It is empty if the range lies past the end. It is `None` if the file reports no size, and is
-    /// then sent whole.
-    pub extent: Option<Extent>,
-    pub content: ByteStream,
-}
-
 impl Files {
-    /// Returns the permission bits of the file or directory, and its content.
-    pub async fn download(
-        &self,
-        caller: &Caller,
-        sandbox: &SandboxRef,
-        content: Content,
-        at: GuestPath,
-    ) -> Result<(Option<u32>, ByteStream)> {
-        let request = &path_request(at)?;
-        let permit = self.streams.acquire()?;
-        let opened = self.agents.call_repeatable(caller, sandbox, |agent| async move {
-            let request = agent.request(request.clone());
-            let mut stream = untrusted::reply(match content {
-                Content::File => agent.client().read_file(request).await,
-                Content::Archive => agent.client().read_archive(request).await,
-            })?;
-            // The first chunk is read here, while a failure can still become an error response.
-            Ok((untrusted::next_message(&mut stream).await?, stream))
-        });
-        let (mut next, mut stream) = opened.await?;
-        let mode = next.as_ref().and_then(|data| data.mode).map(|mode| mode & 0o7777);
-        let limit = self.limits.response_timeout;
-        let chunks = try_stream! {
-            let _permit = permit;
-            while let Some(data) = next {
-                yield data.bytes;
-                next = with_stall_timeout(limit, untrusted::next_message(&mut stream)).await??;
-            }
-        };
-        Ok((mode, chunks.boxed()))
-    }
-
-    pub async fn download_range(
-        &self,
-        caller: &Caller,
-        sandbox: &SandboxRef,
-        at: GuestPath,
-        range: Range,
-    ) -> Result<RangeDownload> {
-        let (offset, length) = match range {
-            Range::From { offset, length } => (Some(offset), length),
-            Range::Last(length) => (None, Some(length)),
-        };
-        let request = &RangeRequest { file: Some(path_request(at)?), offset, length };
-        let permit = self.streams.acquire()?;
-        let opened = self.agents.call_repeatable(caller, sandbox, |agent| async move {
-            let request = agent.request(request.clone());
-            let mut stream = untrusted::reply(agent.client().read_range(request).await)?;
-            Ok((untrusted::next_message(&mut stream).await?, stream))
-        });
-        let (mut next, mut stream) = opened.await?;
-        let (mode, extent) = next.as_ref().map(|data| (data.mode, data.extent)).unwrap_or_default();
-        if extent.is_some_and(|extent| extent != range.within(extent.file_size)) {
-            return Err(untrusted::protocol_violation("another range than was asked for"));
-        }
-        let limit = self.limits.response_timeout;
-        let content = try_stream! {
-            let _permit = permit;
-            let mut sent = 0;
-            while let Some(data) = next {
-                sent += data.bytes.len() as u64;
-                // Reads one chunk ahead: a client that has its whole length would not see an error
-                // that came after it.
-                next = with_stall_timeout(limit, untrusted::next_message(&mut stream)).await??;
-                if extent.is_some_and(|it| sent > it.length || (next.is_none() && sent < it.length)) {
-                    Err(untrusted::protocol_violation("a range of the wrong length"))?;
-                }
-                yield data.bytes;
-            }
-        };
-        Ok(RangeDownload { mode: mode.map(|mode| mode & 0o7777), extent, content: content.boxed() })
-    }
-
     /// Reads nothing of `body` until the target is open, so that opening it can be retried.
     pub async fn upload(
         &self,
@@ -157,7 +64,7 @@ impl Files {
             return Err(check::invalid("`path` ends in `/`, as a folder's does; name the file"));
         }
         let mode = at.mode;
-        let PathRequest { path, user } = path_request(at)?;
+        let PathRequest { path, user, .. } = path_request(at)?;
         let target = &Upload { part: Some(Part::Target(Target { path, user, mode })) };
         let _permit = self.streams.acquire()?;
         let opened = self.agents.call(caller, sandbox, |agent| async move {
@@ -184,47 +91,6 @@ impl Files {
         let mut caller = caller.clone();
         caller.call.sync = Some(false);
         UploadBatch { files: self, caller, sandbox, generation: None }
-    }
-
-    pub async fn stat(
-        &self,
-        caller: &Caller,
-        sandbox: &SandboxRef,
-        at: GuestPath,
-    ) -> Result<Entry> {
-        let request = &path_request(at)?;
-        let entry = self.agents.call_repeatable(caller, sandbox, |agent| async move {
-            untrusted::reply(agent.client().stat(agent.request(request.clone())).await)
-        });
-        entry.await
-    }
-
-    pub async fn list(
-        &self,
-        caller: &Caller,
-        sandbox: &SandboxRef,
-        at: GuestPath,
-        depth: Option<u32>,
-        paging: Paging,
-    ) -> Result<Page<Entry>> {
-        let limit = paging.checked_limit()?;
-        let after = BASE64.decode(paging.cursor.unwrap_or_default());
-        let request = &ListRequest {
-            folder: Some(path_request(at)?),
-            depth: check::within("depth", depth.unwrap_or(1), 1..=LIST_DEPTH)?,
-            after: after.map_err(|_| check::invalid("`cursor` is not from this list"))?.into(),
-            limit,
-        };
-        let listing = self.agents.call_repeatable(caller, sandbox, |agent| async move {
-            let mut client = agent.client().max_decoding_message_size(DESCRIPTION_BYTES);
-            untrusted::reply(client.list_folder(agent.request(request.clone())).await)
-        });
-        let listing = listing.await?;
-        if listing.entries.len() > limit as usize {
-            return Err(untrusted::protocol_violation("more entries than were asked for"));
-        }
-        let next = (!listing.next.is_empty()).then(|| BASE64.encode(listing.next));
-        Ok(Page::new(listing.entries, next))
     }
 
     /// Returns the directory, and whether it had to be created.
@@ -255,7 +121,7 @@ impl Files {
     ) -> Result<Entry> {
         let (path, user) = (check::path("source", source.path)?, check::user(source.user)?);
         let request = &MoveRequest {
-            source: Some(PathRequest { path, user }),
+            source: Some(PathRequest { path, user, ..PathRequest::default() }),
             destination: check::path("destination", destination)?,
             overwrite,
         };
@@ -326,7 +192,7 @@ impl UploadBatch<'_> {
                     "the sandbox was rolled back or rebooted during the upload; send it again",
                 ));
             }
-            let root = PathRequest { path: "/".into(), user: "0".into() };
+            let root = PathRequest { path: "/".into(), user: "0".into(), raw_path: Bytes::new() };
             untrusted::reply(agent.client().stat(agent.request(root)).await)
         });
         synced.await.map(drop)
@@ -375,8 +241,7 @@ async fn send(
 /// Times out one step of a transfer. An agent can pass the worker's health probes and still stall a
 /// transfer for ever.
 async fn with_stall_timeout<T>(limit: Duration, step: impl Future<Output = T>) -> Result<T> {
-    let stalled = || format!("the transfer stood still for {} s", limit.as_secs());
-    timeout(limit, step).await.map_err(|_| Code::AgentUnresponsive.because(stalled()))
+    timeout(limit, step).await.map_err(|_| Peer::Agent.stalled(limit))
 }
 
 fn acknowledged(reply: Option<Done>) -> Result<()> {
