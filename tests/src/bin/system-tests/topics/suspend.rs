@@ -62,7 +62,7 @@ async fn a_sandbox_suspended_on_purpose_is_not_woken(t: &TestEnv) -> Result<()> 
         assert_eq!(guest.suspend().await?.state, SandboxState::Suspended);
     }
     assert_refused(guest.run("true").await, Code::SandboxSuspended);
-    assert_refused(t.api().read_file(&guest, "/etc/passwd").await, Code::SandboxSuspended);
+    assert_refused(t.api().write_file(&guest, "/tmp/late", "text").await, Code::SandboxSuspended);
     guest.resume().await?;
     assert_eq!(adder.total(&guest).await?, 5);
     Ok(())
