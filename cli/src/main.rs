@@ -89,6 +89,14 @@ mod tests {
             "network set box --allow a.test --basic-auth a.test=me:${secret.T}",
             "secret set T --host a.test --file token",
             "logs box --network --json",
+            "create --snapshot box@7^ --timeline 50 --history 7d",
+            "run --timeline 1 --history 1h -- make",
+            "update box --timeline off --history off",
+            "diff box@last --from clean --path /work -x target -x *.pyc --patch",
+            "undo box -n 2",
+            "snapshot box@7 --name good",
+            "file cat box@7 /etc/passwd",
+            "logs box cm1 --history",
         ] {
             assert!(parses(line), "{line}");
         }
@@ -96,7 +104,16 @@ mod tests {
 
     #[test]
     fn incomplete_and_contradictory_forms_are_refused() {
-        for line in ["rm", "rm a --state paused", "run", "snapshot", "resume box --vcpus 2"] {
+        for line in [
+            "rm",
+            "rm a --state paused",
+            "run",
+            "snapshot",
+            "resume box --vcpus 2",
+            "diff box --patch --json",
+            "diff box@first",
+            "create --history never",
+        ] {
             assert!(!parses(line), "{line}");
         }
     }

@@ -6,6 +6,8 @@ use std::{
     process::ExitCode,
 };
 
+use anstream::{AutoStream, ColorChoice};
+use anstyle::Style;
 use anyhow::Result;
 use serde::Serialize;
 
@@ -69,6 +71,23 @@ pub fn escape(text: &str) -> String {
         }
     }
     escaped
+}
+
+/// Bytes as text, with `\xNN` for each one that is not UTF-8.
+pub fn decode(bytes: &[u8]) -> String {
+    let parts = bytes.utf8_chunks();
+    parts.map(|part| format!("{}{}", part.valid(), part.invalid().escape_ascii())).collect()
+}
+
+/// Whether stdout takes colour: it is a terminal, and `NO_COLOR` is not set.
+pub fn has_colour() -> bool {
+    AutoStream::choice(&io::stdout()) != ColorChoice::Never
+}
+
+/// Escapes the text, and styles it if `colour` is set.
+pub fn paint(style: Style, text: &str, colour: bool) -> String {
+    let style = if colour { style } else { Style::new() };
+    format!("{style}{}{style:#}", escape(text))
 }
 
 /// Control characters, line separators, and the marks that reorder the text around them.

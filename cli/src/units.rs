@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use coppice_client::api::Map;
 
-/// Seconds or a count, or `None` for no limit.
+/// Seconds or a count. `None` means no limit, or that the setting is off.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limit(pub Option<u32>);
 
@@ -21,6 +21,26 @@ pub fn seconds(text: &str) -> Result<u32, String> {
 
 pub fn limit(text: &str) -> Result<Limit, String> {
     if text == "never" { Ok(Limit(None)) } else { seconds(text).map(Some).map(Limit) }
+}
+
+/// How many steps a timeline keeps, or `off`.
+pub fn steps_or_off(text: &str) -> Result<Limit, String> {
+    match text {
+        "off" => Ok(Limit(None)),
+        _ => text
+            .parse()
+            .map(Some)
+            .map(Limit)
+            .map_err(|_| "expected a number of steps, or off".into()),
+    }
+}
+
+/// How long to keep something, or `off`. It refuses `never`, which could be read as "never delete".
+pub fn seconds_or_off(text: &str) -> Result<Limit, String> {
+    match text {
+        "off" => Ok(Limit(None)),
+        _ => seconds(text).map(Some).map(Limit).map_err(|error| error + ", or off"),
+    }
 }
 
 pub fn mebibytes(text: &str) -> Result<u32, String> {
@@ -68,6 +88,15 @@ pub fn show_pairs(pairs: &Map) -> String {
 
 pub fn show_age(since: impl Into<SystemTime>) -> String {
     show_span(since.into().elapsed().unwrap_or_default())
+}
+
+/// Like [`show_span`], but finer for short times.
+pub fn show_duration(duration: Duration) -> String {
+    match duration.as_millis() {
+        millis @ ..1000 => format!("{millis}ms"),
+        ..10_000 => format!("{:.1}s", duration.as_secs_f64()),
+        _ => show_span(duration),
+    }
 }
 
 pub fn show_span(span: Duration) -> String {

@@ -9,19 +9,19 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use clap::Args;
-use coppice_client::{Client, Error, Upload, api::GuestPath};
+use coppice_client::{Client, Error, Source, Upload, api::GuestPath};
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 use tokio::task::spawn_blocking;
 use tokio_util::io::{ReaderStream, SyncIoBridge};
 
-use super::{save::save, unpack::unpack};
+use super::{file::warn_if_behind, reference::Reference, save::save, unpack::unpack};
 use crate::{output, progress};
 
 pub const CHUNK_BYTES: usize = 256 << 10;
 
 #[derive(Args)]
 pub struct Transfer {
-    /// SANDBOX:PATH, a local path, or - for stdin
+    /// SANDBOX:PATH, SNAPSHOT:PATH, SANDBOX@STEP:PATH, a local path, or - for stdin
     source: String,
     /// SANDBOX:PATH, a local path, or - for stdout
     target: String,
@@ -32,10 +32,17 @@ pub struct Transfer {
 
 impl Transfer {
     pub async fn run(self, client: &Client) -> Result<()> {
-        let remote = |(sandbox, path)| Remote { client, sandbox, path, user: self.user.as_deref() };
+        let remote = |path| Remote { client, path, user: self.user.as_deref() };
+        let parse = |name: &str| name.parse::<Reference>().map_err(anyhow::Error::msg);
         match (split(&self.source), split(&self.target)) {
-            (None, Some(target)) => remote(target).upload(&self.source).await,
-            (Some(source), None) => remote(source).download(&self.target).await,
+            (None, Some((name, path))) => {
+                remote(path).upload(&self.source, parse(name)?.sandbox()?).await
+            }
+            (Some((name, path)), None) => {
+                let download =
+                    async |from: &Source| remote(path).download(from, &self.target).await;
+                parse(name)?.read(client, download).await
+            }
             _ => bail!("exactly one side must be SANDBOX:PATH; write a local a:b as ./a:b"),
         }
     }
@@ -43,21 +50,21 @@ impl Transfer {
 
 struct Remote<'a> {
     client: &'a Client,
-    sandbox: &'a str,
     path: &'a str,
     user: Option<&'a str>,
 }
 
 impl Remote<'_> {
-    async fn upload(&self, source: &str) -> Result<()> {
-        let Self { client, sandbox, .. } = self;
+    async fn upload(&self, source: &str, sandbox: &str) -> Result<()> {
+        let client = self.client;
         if source == "-" {
             let input = Upload::from_reader(tokio::io::stdin());
             return Ok(client.write_file(sandbox, self.at(self.path), input).await?);
         }
         let unreadable = || format!("cannot read {source}");
         let metadata = fs::metadata(source).with_context(unreadable)?;
-        let into_dir = (self.path.ends_with('/') && !metadata.is_dir()) || self.is_dir().await?;
+        let into_dir =
+            (self.path.ends_with('/') && !metadata.is_dir()) || self.is_dir(sandbox).await?;
         let target = match base_name(source) {
             Some(name) if into_dir => {
                 self.at(&format!("{}/{name}", self.path.trim_end_matches('/')))
@@ -75,14 +82,15 @@ impl Remote<'_> {
         Ok(client.write_file(sandbox, target, content).await?)
     }
 
-    async fn download(&self, target: &str) -> Result<()> {
+    async fn download(&self, source: &Source, target: &str) -> Result<()> {
         let into_dir = target != "-" && Path::new(target).is_dir();
         let destination = match base_name(self.path) {
             Some(name) if into_dir => Path::new(target).join(name),
             _ => target.into(),
         };
-        let file_error = match self.client.read_file(self.sandbox, self.at(self.path)).await {
+        let file_error = match self.client.read_file(source, self.at(self.path)).await {
             Ok(file) => {
+                warn_if_behind(file.may_be_behind());
                 ensure!(into_dir || !target.ends_with('/'), "there is no folder {target}");
                 refuse_link(&destination, into_dir && destination != Path::new(target))?;
                 return save(file, &destination).await;
@@ -90,10 +98,11 @@ impl Remote<'_> {
             Err(error) if wrong_kind(&error) => error,
             Err(error) => return Err(error.into()),
         };
-        let tar = match self.client.read_archive(self.sandbox, self.at(self.path)).await {
+        let tar = match self.client.read_archive(source, self.at(self.path)).await {
             Err(error) if wrong_kind(&error) => return Err(file_error.into()),
             other => other?,
         };
+        warn_if_behind(tar.may_be_behind());
         if target == "-" {
             return save(tar, &destination).await;
         }
@@ -113,9 +122,9 @@ impl Remote<'_> {
         Ok(())
     }
 
-    /// The API has no `stat`, but only a directory can be read as an archive.
-    async fn is_dir(&self) -> Result<bool> {
-        match self.client.read_archive(self.sandbox, self.at(self.path)).await {
+    /// An old agent has no `stat`, but only a directory can be read as an archive.
+    async fn is_dir(&self, sandbox: &str) -> Result<bool> {
+        match self.client.read_archive(sandbox, self.at(self.path)).await {
             Ok(mut tar) => Ok(tar.try_next().await.is_ok()),
             Err(error) if wrong_kind(&error) => Ok(false),
             Err(error) => Err(error.into()),
@@ -140,7 +149,7 @@ fn refuse_link(path: &Path, inside_target: bool) -> Result<()> {
     Ok(())
 }
 
-/// The sandbox and the path in it, if the text names one.
+/// The sandbox or snapshot, and the path in it, if the text names one.
 fn split(text: &str) -> Option<(&str, &str)> {
     let (sandbox, path) = text.split_once(':')?;
     let path = if path.is_empty() { "~" } else { path };

@@ -16,6 +16,7 @@ use tokio::time::sleep;
 use super::{
     network::Policy,
     options::{Env, Labels, Lifetime, Ports, Size, set_lifetime},
+    reference::Reference,
 };
 use crate::{output, progress, units};
 
@@ -25,9 +26,9 @@ pub struct SandboxOptions {
     /// The template to start from [default: base]
     #[arg(long, conflicts_with = "snapshot")]
     template: Option<String>,
-    /// The snapshot to start from
+    /// The snapshot to start from, or a step such as box@7
     #[arg(long)]
-    snapshot: Option<String>,
+    snapshot: Option<Reference>,
     /// Cold-boot from the template's or snapshot's disk, without restoring its memory
     #[arg(long)]
     disk_only: bool,
@@ -47,23 +48,23 @@ pub struct SandboxOptions {
     ports: Ports,
 }
 
-impl TryFrom<SandboxOptions> for CreateSandbox {
-    type Error = anyhow::Error;
-
-    fn try_from(flags: SandboxOptions) -> Result<Self> {
-        let mut request = Self::default();
-        request.template = flags.template;
-        request.snapshot = flags.snapshot;
-        request.disk_only = flags.disk_only.then_some(true);
-        request.name = flags.name;
-        request.vcpus = flags.size.vcpus;
-        request.memory_mib = flags.size.memory;
-        request.disk_mib = flags.size.disk;
-        request.labels = flags.labels.into_map();
-        request.network = flags.policy.into_network()?;
-        request.worker_labels = flags.worker_label.into_iter().collect();
-        request.rewrite_host = flags.ports.rewrite_host;
-        request.public_ports = flags.ports.into_public();
+impl SandboxOptions {
+    pub async fn into_request(self, client: &Client) -> Result<CreateSandbox> {
+        let mut request = CreateSandbox::default();
+        request.template = self.template;
+        if let Some(snapshot) = self.snapshot {
+            request.snapshot = Some(snapshot.resolve(client).await?);
+        }
+        request.disk_only = self.disk_only.then_some(true);
+        request.name = self.name;
+        request.vcpus = self.size.vcpus;
+        request.memory_mib = self.size.memory;
+        request.disk_mib = self.size.disk;
+        request.labels = self.labels.into_map();
+        request.network = self.policy.into_network()?;
+        request.worker_labels = self.worker_label.into_iter().collect();
+        request.rewrite_host = self.ports.rewrite_host;
+        request.public_ports = self.ports.into_public();
         Ok(request)
     }
 }
@@ -80,7 +81,7 @@ pub struct Create {
 
 impl Create {
     pub async fn run(self, client: &Client) -> Result<()> {
-        let mut request = CreateSandbox::try_from(self.sandbox)?;
+        let mut request = self.sandbox.into_request(client).await?;
         request.env = self.env.into_map();
         set_lifetime!(request, self.lifetime);
         output::line(create(client, &request).await?.id)

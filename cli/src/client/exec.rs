@@ -4,19 +4,20 @@ use std::{
     io::{self, IsTerminal},
     pin::pin,
     process::ExitCode,
+    time::Duration,
 };
 
 use anyhow::{Context, Result, anyhow};
 use clap::Args;
 use coppice_client::{
     Client, Code, Error,
-    api::{CreateSandbox, RunCommand, SandboxFilter},
+    api::{RunCommand, SandboxFilter},
 };
 
 use super::{
     attach::{SIGNAL_TIMEOUT, attach, signaled},
     create::{SandboxOptions, create},
-    options::Env,
+    options::{Env, Recording},
     terminal::{self, Interrupts},
 };
 use crate::{output, progress, units};
@@ -121,17 +122,20 @@ pub struct Run {
     #[command(flatten)]
     sandbox: SandboxOptions,
     #[command(flatten)]
+    recording: Recording,
+    #[command(flatten)]
     invocation: Invocation,
 }
 
 impl Run {
     pub async fn run(self, client: &Client) -> Result<ExitCode> {
+        let mut request = self.sandbox.into_request(client).await?;
+        request.timeline = self.recording.timeline.map(|limit| limit.0);
+        request.history_s = self.recording.history.map(|limit| limit.0);
         let mut interrupts = Interrupts::catch()?;
         let mark = format!("{:016x}", rand::random::<u64>());
-        let request = CreateSandbox::try_from(self.sandbox)?
-            .label(RUN_LABEL, &mark)
-            .idle_suspend_s(ABANDONED_S)
-            .retain_s(ABANDONED_S);
+        let request =
+            request.label(RUN_LABEL, &mark).idle_suspend_s(ABANDONED_S).retain_s(ABANDONED_S);
         let marked = SandboxFilter::default().label(RUN_LABEL, mark);
 
         let mut creating = pin!(create(client, &request));
@@ -153,6 +157,10 @@ impl Run {
         };
         let status = attach(client, &sandbox, &self.invocation.into(), &mut interrupts).await;
         clean_up(client.delete_sandbox(&sandbox), &mut interrupts).await;
+        if let Some(Some(seconds)) = request.history_s {
+            let time = humantime::format_duration(Duration::from_secs(seconds.into()));
+            output::note(format_args!("its history and disk are kept for {time}, as {sandbox}"));
+        }
         Ok(status?.into())
     }
 }

@@ -1,13 +1,20 @@
 //! `file` and its subcommands.
 
-use anyhow::Result;
+use std::{ffi::OsString, os::unix::ffi::OsStrExt};
+
+use anyhow::{Context, Result};
+use base64::{Engine, engine::general_purpose::URL_SAFE};
 use clap::{Args, Subcommand};
 use coppice_client::{
-    Client,
+    Client, Source,
     api::{Entry, GuestPath, MoveFile},
 };
 use futures::TryStreamExt;
 
+use super::{
+    paging::{self, LARGEST_PAGE},
+    reference::Reference,
+};
 use crate::{
     output::{self, Format},
     units,
@@ -70,8 +77,9 @@ pub enum Command {
 
 #[derive(Args)]
 pub struct PathArgs {
-    sandbox: String,
-    path: String,
+    /// A sandbox. `ls`, `stat` and `cat` also take a snapshot, or a step such as box@7
+    sandbox: Reference,
+    path: OsString,
     /// The guest user. Relative paths start in its home directory, and it owns new files
     #[arg(short, long)]
     user: Option<String>,
@@ -79,9 +87,20 @@ pub struct PathArgs {
 
 impl PathArgs {
     fn at(&self) -> GuestPath {
-        let mut at = GuestPath::new(&self.path);
+        let mut at = GuestPath::new(self.path.to_string_lossy());
+        if self.path.to_str().is_none() {
+            at.path_base64 = Some(URL_SAFE.encode(self.path.as_bytes()));
+        }
         at.user.clone_from(&self.user);
         at
+    }
+
+    /// The sandbox and the path, for the commands that only a running sandbox can serve.
+    fn live(&self) -> Result<(&str, GuestPath)> {
+        self.path
+            .to_str()
+            .context("a path that is not UTF-8 can only be read, from a stored disk")?;
+        Ok((self.sandbox.sandbox()?, self.at()))
     }
 }
 
@@ -89,31 +108,54 @@ impl Command {
     pub async fn run(self, client: &Client) -> Result<()> {
         match self {
             Self::Ls { location, depth, format } => {
-                let entries = client.list_folder(&location.sandbox, location.at(), depth).await?;
-                format.table(&entries, ["KIND", "MODE", "OWNER", "SIZE", "AGE", "PATH"], row)?;
+                let list = async |from: &Source| {
+                    let page = async |paging| {
+                        client.list_folder_page(from, location.at(), depth, &paging).await
+                    };
+                    Ok(paging::join(Some(LARGEST_PAGE), page).await?)
+                };
+                let listing = location.sandbox.read(client, list).await?;
+                warn_if_behind(listing.may_be_behind);
+                format.table(
+                    &listing.items,
+                    ["KIND", "MODE", "OWNER", "SIZE", "AGE", "PATH"],
+                    row,
+                )?;
             }
             Self::Stat { location, format } => {
-                format.record(&client.stat(&location.sandbox, location.at()).await?)?;
+                let stat = async |from: &Source| Ok(client.stat(from, location.at()).await?);
+                let entry = location.sandbox.read(client, stat).await?;
+                warn_if_behind(entry.may_be_behind);
+                format.record(&entry)?;
             }
             Self::Cat { location, offset, length } => {
-                let mut content =
-                    client.read_range(&location.sandbox, location.at(), offset, length).await?;
+                let open = async |from: &Source| {
+                    Ok(client.read_range(from, location.at(), offset, length).await?)
+                };
+                let mut content = location.sandbox.read(client, open).await?;
+                warn_if_behind(content.may_be_behind());
                 while let Some(chunk) = content.try_next().await? {
                     output::write(&chunk)?;
                 }
             }
             Self::Mkdir(location) => {
-                drop(client.make_folder(&location.sandbox, location.at()).await?)
+                let (sandbox, at) = location.live()?;
+                client.make_folder(sandbox, at).await?;
             }
             Self::Mv { location, destination, overwrite } => {
-                let mut request = MoveFile::new(location.path, destination).overwrite(overwrite);
-                request.user = location.user;
-                client.move_file(&location.sandbox, &request).await?;
+                let (sandbox, at) = location.live()?;
+                let mut request = MoveFile::new(at.path, destination).overwrite(overwrite);
+                request.user = at.user;
+                client.move_file(sandbox, &request).await?;
             }
-            Self::Rm(location) => client.remove_file(&location.sandbox, location.at()).await?,
+            Self::Rm(location) => {
+                let (sandbox, at) = location.live()?;
+                client.remove_file(sandbox, at).await?;
+            }
             Self::Watch { location, recursive, format } => {
-                let mut changes = client.watch(&location.sandbox, location.at(), recursive).await?;
-                output::note(format_args!("watching {}", location.path));
+                let (sandbox, at) = location.live()?;
+                let mut changes = client.watch(sandbox, at, recursive).await?;
+                output::note(format_args!("watching {}", location.path.display()));
                 while let Some(change) = changes.try_next().await? {
                     if format.json {
                         output::json_line(&change)?;
@@ -127,6 +169,18 @@ impl Command {
     }
 }
 
+pub fn warn_if_behind(may_be_behind: bool) {
+    if may_be_behind {
+        output::note("warning: this disk was not synced, so it may lack the guest's last writes");
+    }
+}
+
+/// A path as text. If it is not UTF-8 its exact bytes are shown, as `\xff`.
+pub fn show_path(path: &str, path_base64: Option<&str>) -> String {
+    let exact = path_base64.and_then(|exact| URL_SAFE.decode(exact).ok());
+    exact.map_or_else(|| path.into(), |bytes| output::decode(&bytes))
+}
+
 fn row(entry: &Entry) -> [String; 6] {
     let target = entry.target.as_ref().map(|target| format!(" -> {target}"));
     [
@@ -135,6 +189,10 @@ fn row(entry: &Entry) -> [String; 6] {
         entry.owner.clone(),
         units::show_bytes(entry.size_bytes),
         units::show_age(entry.modified_at),
-        format!("{}{}", entry.path, target.unwrap_or_default()),
+        format!(
+            "{}{}",
+            show_path(&entry.path, entry.path_base64.as_deref()),
+            target.unwrap_or_default()
+        ),
     ]
 }

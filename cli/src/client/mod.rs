@@ -5,6 +5,7 @@ mod build;
 pub mod cluster;
 mod copy;
 mod create;
+mod diff;
 mod docker_logins;
 mod events;
 mod exec;
@@ -15,9 +16,11 @@ pub mod loadtest;
 mod metrics;
 mod network;
 mod options;
+mod paging;
 mod pool;
 mod port;
 mod process;
+mod reference;
 mod sandbox;
 mod save;
 mod secret;
@@ -26,6 +29,7 @@ mod status;
 mod template;
 mod tenant;
 mod terminal;
+mod timeline;
 mod tree;
 mod unpack;
 
@@ -34,6 +38,7 @@ use std::{ffi::OsStr, process::ExitCode};
 use anyhow::{Result, anyhow};
 use coppice_client::{Client, Error};
 
+use self::reference::Reference;
 use crate::{connection, progress};
 
 #[derive(clap::Subcommand)]
@@ -59,9 +64,9 @@ pub enum Command {
     Kill(process::Kill),
     /// Print a command's output, or a sandbox's allowed and refused network traffic
     Logs(process::Logs),
-    /// Copy a file or a directory into or out of a sandbox
+    /// Copy a file or a directory into a sandbox, or out of a sandbox, a snapshot or a step
     Cp(copy::Transfer),
-    /// List, describe, move and watch a sandbox's files
+    /// List, describe, move and watch a sandbox's files, or read those of a snapshot or a step
     #[command(subcommand)]
     File(file::Command),
     /// Print a URL that opens one of a sandbox's ports
@@ -82,8 +87,14 @@ pub enum Command {
     Resume(sandbox::Resume),
     /// Take a snapshot and print its id, or work with snapshots
     Snapshot(snapshot::Command),
-    /// Roll a sandbox back to a snapshot
-    Rollback { sandbox: String, snapshot: String },
+    /// Roll a sandbox back to a snapshot, or to a step such as box@7
+    Rollback { sandbox: String, snapshot: Reference },
+    /// Show which files differ between two sandboxes, snapshots or steps
+    Diff(diff::Diff),
+    /// List a sandbox's steps: each command, and how many files it changed
+    Timeline(timeline::Timeline),
+    /// Take back a sandbox's last commands, memory and processes included
+    Undo(timeline::Undo),
     /// Make running copies of a sandbox and print their ids
     Branch(sandbox::Branch),
     /// Draw the lineage of snapshots and sandboxes
@@ -163,6 +174,9 @@ impl Command {
             Self::Rm(command) => command.run(client).await?,
             Self::Resume(command) => command.run(client).await?,
             Self::Snapshot(command) => command.run(client).await?,
+            Self::Diff(command) => command.run(client).await?,
+            Self::Timeline(command) => command.run(client).await?,
+            Self::Undo(command) => command.run(client).await?,
             Self::Branch(command) => command.run(client).await?,
             Self::Tree(command) => command.run(client).await?,
             Self::Network(command) => command.run(client).await?,
@@ -180,6 +194,7 @@ impl Command {
                 progress::during("suspending", client.suspend(&sandbox)).await?;
             }
             Self::Rollback { sandbox, snapshot } => {
+                let snapshot = snapshot.resolve(client).await?;
                 progress::during("rolling back", client.rollback(&sandbox, &snapshot)).await?;
             }
         }

@@ -100,6 +100,19 @@ pub struct Lifetime {
     /// If the sandbox's worker stops responding, restore its last checkpoint on another worker
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     pub failover: Option<bool>,
+    #[command(flatten)]
+    pub recording: Recording,
+}
+
+/// What is kept of a sandbox's past.
+#[derive(Args)]
+pub struct Recording {
+    /// Make each command a step that can be read, compared and undone, and keep this many; or `off`
+    #[arg(long, value_name = "STEPS", value_parser = units::steps_or_off)]
+    pub timeline: Option<Limit>,
+    /// Keep the sandbox's steps, history and last disk this long after it is deleted; or `off`
+    #[arg(long, value_name = "TIME", value_parser = units::seconds_or_off)]
+    pub history: Option<Limit>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -128,6 +141,8 @@ macro_rules! set_lifetime {
         $request.retain_s = lifetime.retain.map(|limit| limit.0);
         $request.checkpoint_s = lifetime.checkpoint.map(|limit| limit.0);
         $request.failover = lifetime.failover;
+        $request.timeline = lifetime.recording.timeline.map(|limit| limit.0);
+        $request.history_s = lifetime.recording.history.map(|limit| limit.0);
     };
 }
 pub(super) use set_lifetime;

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use clap::Args;
 use coppice_client::{
     Client, EventKind,
-    api::{CommandState, Signal},
+    api::{Command, CommandState, Signal},
 };
 use futures::TryStreamExt;
 
@@ -21,13 +21,16 @@ use crate::{
 pub struct List {
     /// The sandbox's id or name
     sandbox: String,
+    /// List every command in its history, undone ones included, without waking it
+    #[arg(long)]
+    history: bool,
     #[command(flatten)]
     format: Format,
 }
 
 impl List {
     pub async fn run(self, client: &Client) -> Result<()> {
-        let commands = client.commands(&self.sandbox).await?;
+        let commands = commands(client, &self.sandbox, self.history).await?;
         self.format.table(&commands, ["ID", "PID", "STATE", "STATUS", "AGE", "COMMAND"], |it| {
             [
                 it.id.clone(),
@@ -43,6 +46,14 @@ impl List {
             ]
         })
     }
+}
+
+async fn commands(client: &Client, sandbox: &str, history: bool) -> Result<Vec<Command>> {
+    Ok(if history {
+        client.command_history(sandbox).await?
+    } else {
+        client.commands(sandbox).await?
+    })
 }
 
 #[derive(Args)]
@@ -73,8 +84,11 @@ pub struct Logs {
     /// Keep printing until the command ends
     #[arg(short, long)]
     follow: bool,
+    /// Read it from the sandbox's history, which has undone commands too, without waking it
+    #[arg(long, conflicts_with = "follow")]
+    history: bool,
     /// List the sandbox's allowed and refused network traffic instead
-    #[arg(long, conflicts_with_all = ["command", "follow"])]
+    #[arg(long, conflicts_with_all = ["command", "follow", "history"])]
     network: bool,
     /// Print that list as JSON
     #[arg(long, requires = "network")]
@@ -89,12 +103,16 @@ impl Logs {
         let command = match self.command {
             Some(command) => command,
             None => {
-                let commands = client.commands(&self.sandbox).await?;
+                let commands = commands(client, &self.sandbox, self.history).await?;
                 let latest = commands.into_iter().max_by_key(|command| command.started_at);
                 latest.with_context(|| format!("{} has run no command", self.sandbox))?.id
             }
         };
-        let mut events = client.events(&self.sandbox, &command).await?;
+        let mut events = if self.history {
+            client.replay(&self.sandbox, &command).await?
+        } else {
+            client.events(&self.sandbox, &command).await?
+        };
         if self.follow || events.command().state == CommandState::Ended {
             return relay(events).await.map(drop);
         }

@@ -9,6 +9,7 @@ use coppice_client::{
 
 use super::network::Policy;
 use super::options::{Env, Filter, Labels, Lifetime, Ports, Size, set_lifetime};
+use super::reference::Reference;
 use crate::{
     output::{self, Format, or_dash},
     progress, units,
@@ -175,8 +176,8 @@ impl Resume {
 
 #[derive(Args)]
 pub struct Branch {
-    /// The id or name of the sandbox to copy
-    sandbox: String,
+    /// The id or name of the sandbox to copy, or one of its steps, such as box@7
+    sandbox: Reference,
     /// How many copies
     #[arg(short = 'n', long, value_name = "N", default_value_t = 1)]
     count: u32,
@@ -197,7 +198,14 @@ impl Branch {
         request.env = self.env.into_map();
         request.network = self.policy.into_network()?;
         set_lifetime!(request, self.lifetime);
-        let copies = progress::during("branching", client.branch(&self.sandbox, &request)).await?;
+        let sandbox = match &self.sandbox {
+            Reference::Name(sandbox) => sandbox,
+            Reference::Step(step) => {
+                request.snapshot = Some(self.sandbox.resolve(client).await?);
+                &step.sandbox
+            }
+        };
+        let copies = progress::during("branching", client.branch(sandbox, &request)).await?;
         copies.items.iter().try_for_each(|sandbox| output::line(&sandbox.id))
     }
 }

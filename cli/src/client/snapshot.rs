@@ -6,10 +6,10 @@ use anyhow::{Context, Result};
 use clap::{Args, Subcommand};
 use coppice_client::{
     Client,
-    api::{CreateSnapshot, SnapshotFilter},
+    api::{CreateSnapshot, SnapshotFilter, SnapshotKind},
 };
 
-use super::{options::Labels, sandbox::delete_each, save::save};
+use super::{options::Labels, reference::Reference, sandbox::delete_each, save::save};
 use crate::{
     output::{self, Format, or_dash},
     progress, units,
@@ -20,9 +20,10 @@ use crate::{
 pub struct Command {
     #[command(subcommand)]
     action: Option<Action>,
-    /// The id or name of the sandbox to take a snapshot of
+    /// The sandbox to take a snapshot of. Or what to keep beyond its usual life: a step such as
+    /// box@7, or the id of an automatic snapshot
     #[arg(required = true)]
-    sandbox: Option<String>,
+    sandbox: Option<Reference>,
     /// A name that can be used instead of the snapshot's id
     #[arg(long)]
     name: Option<String>,
@@ -39,6 +40,9 @@ enum Action {
     Ls {
         /// List only this sandbox's snapshots
         sandbox: Option<String>,
+        /// List only this kind: user, branch, suspend, checkpoint or step [default: all but step]
+        #[arg(long)]
+        kind: Option<SnapshotKind>,
         #[command(flatten)]
         labels: Labels,
         #[command(flatten)]
@@ -46,7 +50,7 @@ enum Action {
     },
     /// Show a snapshot
     Get {
-        snapshot: String,
+        snapshot: Reference,
         #[command(flatten)]
         format: Format,
     },
@@ -56,7 +60,7 @@ enum Action {
         snapshots: Vec<String>,
     },
     /// Write a snapshot's disk to a sparse raw image
-    Export { snapshot: String, file: PathBuf },
+    Export { snapshot: Reference, file: PathBuf },
 }
 
 impl Command {
@@ -64,21 +68,26 @@ impl Command {
         if let Some(action) = self.action {
             return action.run(client).await;
         }
-        let sandbox = self.sandbox.context("name a sandbox")?;
+        let source = self.sandbox.context("name a sandbox")?;
         let mut request = CreateSnapshot::default();
         (request.name, request.labels, request.ttl_s) =
             (self.name, self.labels.into_map(), self.ttl);
-        let taking = client.create_snapshot(&sandbox, &request);
-        output::line(progress::during("taking a snapshot", taking).await?.id)
+        let id = source.resolve(client).await?;
+        let snapshot = if source.is_snapshot() {
+            client.keep_snapshot(&id, &request).await?
+        } else {
+            progress::during("taking a snapshot", client.create_snapshot(&id, &request)).await?
+        };
+        output::line(snapshot.id)
     }
 }
 
 impl Action {
     async fn run(self, client: &Client) -> Result<()> {
         match self {
-            Self::Ls { sandbox, labels, format } => {
+            Self::Ls { sandbox, kind, labels, format } => {
                 let mut filter = SnapshotFilter::default();
-                (filter.sandbox, filter.labels) = (sandbox, labels.into_map());
+                (filter.sandbox, filter.kind, filter.labels) = (sandbox, kind, labels.into_map());
                 let header = ["ID", "NAME", "KIND", "SANDBOX", "CHANGED", "STORED", "AGE"];
                 format.table(&client.snapshots(&filter).await?, header, |it| {
                     [
@@ -92,12 +101,14 @@ impl Action {
                     ]
                 })
             }
-            Self::Get { snapshot, format } => format.record(&client.snapshot(&snapshot).await?),
+            Self::Get { snapshot, format } => {
+                format.record(&client.snapshot(&snapshot.resolve(client).await?).await?)
+            }
             Self::Rm { snapshots } => {
                 delete_each(&snapshots, |id| client.delete_snapshot(id)).await
             }
             Self::Export { snapshot, file } => {
-                save(client.export_disk(&snapshot).await?, &file).await
+                save(client.export_disk(&snapshot.resolve(client).await?).await?, &file).await
             }
         }
     }

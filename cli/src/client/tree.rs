@@ -6,10 +6,11 @@ use anyhow::{Context, Result};
 use clap::Args;
 use coppice_client::{
     Client,
-    api::{Sandbox, SandboxFilter, Snapshot, SnapshotFilter},
+    api::{Sandbox, SandboxFilter, Snapshot, SnapshotFilter, SnapshotKind},
 };
 use serde::Serialize;
 
+use super::paging::{self, LARGEST_PAGE};
 use crate::{
     output::{self, Format},
     units,
@@ -28,7 +29,13 @@ impl Tree {
         let snapshots = client.snapshots(&SnapshotFilter::default()).await?;
         let sandboxes = client.sandboxes(&SandboxFilter::default()).await?;
         let nodes = snapshots.into_iter().map(Node::from);
-        let nodes: Vec<_> = nodes.chain(sandboxes.into_iter().map(Node::from)).collect();
+        let mut nodes: Vec<_> = nodes.chain(sandboxes.into_iter().map(Node::from)).collect();
+        if has_unlisted_parent(&nodes) {
+            let filter = SnapshotFilter::default().kind(SnapshotKind::Step);
+            let page = async |paging| client.snapshot_page(&filter, paging).await;
+            let steps = paging::join(Some(LARGEST_PAGE), page).await?.items;
+            skip_steps(&mut nodes, steps.into_iter().map(|step| (step.id, step.parent)));
+        }
         let mut rows = layout(&nodes);
         if let Some(id) = &self.id {
             rows = tree_containing(&rows, id)
@@ -69,6 +76,28 @@ impl From<Sandbox> for Node {
     fn from(it: Sandbox) -> Self {
         let detail = Detail::Sandbox { state: it.state.name() };
         Self { id: it.id, name: it.name, parent: it.parent_snapshot, detail }
+    }
+}
+
+fn has_unlisted_parent(nodes: &[Node]) -> bool {
+    let listed: HashSet<_> = nodes.iter().map(|node| &node.id).collect();
+    nodes.iter().flat_map(|node| &node.parent).any(|parent| !listed.contains(parent))
+}
+
+/// Steps would crowd the tree, so what descends from one hangs under its nearest other ancestor.
+/// `steps` gives each step's id and parent, oldest first.
+fn skip_steps(nodes: &mut [Node], steps: impl Iterator<Item = (String, Option<String>)>) {
+    type Ancestors = HashMap<String, Option<String>>;
+    let skip = |ancestors: &Ancestors, parent: Option<String>| {
+        parent.as_ref().and_then(|id| ancestors.get(id)).cloned().unwrap_or(parent)
+    };
+    let mut ancestors = Ancestors::new();
+    for (id, parent) in steps {
+        let ancestor = skip(&ancestors, parent);
+        ancestors.insert(id, ancestor);
+    }
+    for node in nodes {
+        node.parent = skip(&ancestors, node.parent.take());
     }
 }
 
@@ -200,6 +229,16 @@ mod tests {
             assert_eq!(rows.len(), count);
             assert_eq!(rows.iter().map(|row| row.prefix.chars().count()).max(), Some(widest));
         }
+    }
+
+    #[test]
+    fn what_descends_from_steps_hangs_under_their_ancestor() {
+        let mut nodes = nodes();
+        nodes[2].parent = Some("step2".into());
+        let steps = [("step1", "sn2"), ("step2", "step1")];
+        skip_steps(&mut nodes, steps.into_iter().map(|(id, up)| (id.into(), Some(up.into()))));
+        let parents = nodes.map(|node| node.parent.unwrap());
+        assert_eq!(parents, ["gone", "sn1", "sn2", "sn1", "gone"]);
     }
 
     #[test]

@@ -38,14 +38,14 @@ cases! {
 }
 
 /// What a run of the binary exited with, and printed on each stream.
-async fn outcome(t: &TestEnv, args: &[&str]) -> Result<(i32, String, String)> {
+pub async fn outcome(t: &TestEnv, args: &[&str]) -> Result<(i32, String, String)> {
     let output = t.cli(args).output().await?;
     let status = output.status.code().with_context(|| format!("{args:?}: {output:?}"))?;
     Ok((status, String::from_utf8(output.stdout)?, String::from_utf8(output.stderr)?))
 }
 
 /// The stdout of a run that must succeed.
-async fn coppice(t: &TestEnv, args: &[&str]) -> Result<String> {
+pub async fn coppice(t: &TestEnv, args: &[&str]) -> Result<String> {
     let (status, stdout, stderr) = outcome(t, args).await?;
     ensure!(status == 0, "coppice {args:?} exited with {status}:\n{stdout}{stderr}");
     Ok(stdout)
