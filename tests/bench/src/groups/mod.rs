@@ -13,6 +13,7 @@ mod random_file;
 mod sandbox;
 mod snapshot;
 mod soak;
+mod timeline;
 mod uploads;
 mod workload;
 
@@ -67,6 +68,9 @@ const ALL: &[Bench] = &[
     bench!("memory/heaps", Guests, memory::heaps::after_churn),
     bench!("resume/standby", Guests, snapshot::resume::standby),
     bench!("resume/restore", Guests, snapshot::resume::restore),
+    bench!("timeline/read", Guests, timeline::read::small_file),
+    bench!("timeline/diff", Guests, timeline::diff::ten_times_the_tree),
+    bench!("timeline/steps", Guests, timeline::steps::idle_commands),
     bench!("phases/breakdown", Guests, phases::breakdown),
     bench!("pager/faults", Host, pager::faults),
     bench!("pager/disk", Host, pager::disk::against_direct_io),

@@ -8,7 +8,10 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use coppice_client::api::{CreateSandbox, SandboxFilter, Snapshot, SnapshotFilter, SnapshotKind};
+use coppice_client::api::{
+    CreateSandbox, SandboxFilter, SandboxState, Snapshot, SnapshotFilter, SnapshotKind,
+    UpdateSandbox,
+};
 use coppice_tests::{
     Dev, DevOptions, Guest, Namespace, Proxy, ProxyMode, S3Server, internet::Internet, within,
 };
@@ -94,10 +97,25 @@ impl TestEnv {
             }
         }
         if lane == Lane::Shared {
-            return self.delete_all(&self.mine()).await;
+            return self.purge(self.mine()).await;
         }
-        self.delete_all(&SandboxFilter::default()).await?;
+        self.purge(SandboxFilter::default()).await?;
         self.delete_snapshots().await
+    }
+
+    /// Deletes sandboxes, and drops what `history_s` would leave in the store for later tests.
+    async fn purge(&self, filter: SandboxFilter) -> Result<()> {
+        let (api, no_history) = (self.api(), UpdateSandbox::default().history_s(None));
+        self.delete_all(&filter).await?;
+        let deleted = api.sandboxes(&filter.state(SandboxState::Deleted)).await?;
+        for sandbox in deleted.iter().filter(|sandbox| sandbox.history_until.is_some()) {
+            match api.update_sandbox(&sandbox.id, &no_history).await {
+                // A history may expire meanwhile.
+                Err(error) if error.status() != Some(404) => return Err(error.into()),
+                _ => {}
+            }
+        }
+        Ok(())
     }
 
     pub async fn delete_snapshots(&self) -> Result<()> {

@@ -11,6 +11,7 @@ mod commands;
 mod confinement;
 mod credentials;
 mod dev_servers;
+mod diffs;
 mod disk_limits;
 mod dockerfile_styles;
 mod dockerfiles;
@@ -23,9 +24,11 @@ mod folders;
 mod free_blocks;
 mod freed_memory;
 mod guides;
+mod history;
 mod hostile_guests;
 mod images;
 mod interpreter;
+mod interrupted_snapshots;
 mod lifetime;
 mod loadtest;
 mod memory;
@@ -46,9 +49,14 @@ mod sharing;
 mod snapshots;
 mod stalled_vcpus;
 mod standby;
+mod steps;
 mod store_faults;
+mod stored_files;
 mod suspend;
 mod templates;
+mod timeline_api;
+mod timeline_cli;
+mod undo;
 mod upgrade;
 mod vmm_releases;
 
@@ -80,7 +88,14 @@ pub fn all() -> Vec<Case> {
         standby::cases(),
         restores::cases(),
         snapshots::cases(),
+        interrupted_snapshots::cases(),
         branches::cases(),
+        stored_files::cases(),
+        timeline_api::cases(),
+        diffs::cases(),
+        history::cases(),
+        undo::cases(),
+        steps::cases(),
         lifetime::cases(),
         collection::cases(),
         sharing::cases(),
@@ -95,6 +110,7 @@ pub fn all() -> Vec<Case> {
         restarts::cases(),
         pager::cases(),
         cli::cases(),
+        timeline_cli::cases(),
         guides::cases(),
         upgrade::cases(),
         loadtest::cases(),
