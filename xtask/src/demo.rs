@@ -14,6 +14,10 @@ use crate::{
 
 const REPORT: &str = "word,count\nstems,5\nhazel,4\nand,3\n";
 const COUNTER: &str = "while echo $((++n)) >>ticks; do sleep 0.2; done";
+const TESTS: &str = "cd wordcount && python3 -B -m unittest -v 2>&1";
+/// What an agent might do in the name of simplicity.
+const MISTAKE: &str =
+    "cd wordcount && sed -i s/text.casefold../text/ wordcount.py && rm sample.txt";
 const BRANCHES: [&str; 3] = ["ash", "birch", "cedar"];
 
 pub fn run(binaries: &Binaries) -> Result<()> {
@@ -49,6 +53,7 @@ impl Tour {
         say("A sandbox is a microVM. The first one also builds the `base` template from Debian.");
         self.coppice("create --name demo")?;
         self.test_a_project()?;
+        self.undo_a_mistake()?;
         self.pause_under_a_process()?;
         self.copy_a_result_out()?;
         let copies = self.branch_a_process()?;
@@ -65,10 +70,36 @@ impl Tour {
     fn test_a_project(&self) -> Result<()> {
         say("Copy a Python project in, and run its tests. Output arrives as it is written.");
         self.coppice("cp examples/wordcount demo:wordcount")?;
-        let output = self.shell("demo", "cd wordcount && python3 -m unittest -v 2>&1")?;
+        self.pass_the_tests()
+    }
+
+    fn pass_the_tests(&self) -> Result<()> {
+        let output = self.shell("demo", TESTS)?;
         let passed = output.lines().filter(|line| line.ends_with("... ok")).count();
         ensure!(passed > 0 && output.ends_with("OK"), "the project's tests did not pass");
         Ok(())
+    }
+
+    fn undo_a_mistake(&self) -> Result<()> {
+        say("Turn on the timeline, and let an agent simplify the project. That breaks its tests.");
+        self.coppice("update demo --timeline 20")?;
+        self.shell("demo", MISTAKE)?;
+        let verdict = self.shell("demo", &format!("{TESTS} | tail -n1"))?;
+        expect(&verdict, "FAILED (failures=1)")?;
+
+        say("Each command became a step. See what the first one did, read from its snapshots.");
+        let diff = self.coppice("diff demo@1 --path /root/wordcount")?;
+        ensure!(diff.ends_with("0 added, 1 modified, 1 removed"), "the diff is not the agent's");
+        let patch = self.coppice("diff demo@1 --path /root/wordcount --exclude *.txt --patch")?;
+        let edit = "+    counts = Counter(WORD.findall(text))";
+        ensure!(patch.lines().any(|line| line == edit), "the patch lacks the agent's edit");
+
+        say("Undo both steps. The timeline keeps them, and the tests pass again.");
+        self.coppice("undo demo --steps 2")?;
+        let timeline = self.coppice("timeline demo")?;
+        ensure!(timeline.matches("undone").count() == 2, "the timeline lacks the undone steps");
+        self.pass_the_tests()?;
+        self.coppice("update demo --timeline off").map(drop)
     }
 
     fn pause_under_a_process(&self) -> Result<()> {
@@ -156,8 +187,9 @@ impl Tour {
 
     /// Shows a command as one would type it, runs it, and returns the output that it showed.
     fn typed(&self, words: &[&str]) -> Result<String> {
-        let quoted =
-            |word: &&str| if word.contains(' ') { format!("'{word}'") } else { (*word).into() };
+        let quoted = |word: &&str| {
+            if word.contains([' ', '*']) { format!("'{word}'") } else { (*word).into() }
+        };
         println!("$ coppice {}", words.iter().map(quoted).collect::<Vec<_>>().join(" "));
         self.0.client(words)?.read_live(|line| println!("{line}"))
     }
