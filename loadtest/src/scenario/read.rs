@@ -69,8 +69,8 @@ fn arrivals(keys: &TableReader) -> Result<Arrivals> {
 
 fn sandbox(keys: &TableReader) -> Result<CreateSandbox> {
     let sizes = ["template", "vcpus", "memory_mib", "disk_mib"];
-    let rest = ["env", "worker_labels", "checkpoint_s", "failover"];
-    keys.allow_only("[sandbox]", &[sizes, rest].concat())?;
+    let rest = ["env", "worker_labels", "checkpoint_s", "failover", "timeline"];
+    keys.allow_only("[sandbox]", &[&sizes[..], &rest].concat())?;
     let mut request = CreateSandbox::default();
     request.template = keys.text("template")?;
     request.vcpus = keys.integer("vcpus", limits::VCPUS)?;
@@ -80,6 +80,7 @@ fn sandbox(keys: &TableReader) -> Result<CreateSandbox> {
     request.worker_labels.extend(keys.pairs("worker_labels")?);
     request.checkpoint_s = keys.integer("checkpoint_s", 1..=86_400)?.map(Some);
     request.failover = keys.flag("failover")?;
+    request.timeline = keys.integer("timeline", limits::TIMELINE)?.map(Some);
     if request.memory_mib.is_some_and(|mib| mib % 2 == 1) {
         return Err(keys.error("memory_mib", "it must be even"));
     }

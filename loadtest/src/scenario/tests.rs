@@ -18,7 +18,7 @@ fn every_key_reaches_the_scenario() {
     let text = r#"
         rounds = 2
         arrivals = { pattern = "even", rate = 0.5, count = 1_000, duration = 90 }
-        sandbox = { template = "py", vcpus = 2, env = { A = "b" }, checkpoint_s = 5, failover = true }
+        sandbox = { template = "py", vcpus = 2, env = { A = "b" }, checkpoint_s = 5, failover = true, timeline = 9 }
         limits = { in_flight = 7, timeout = "1m 30s", retry = true }
         target = { operation = "test", percentile = 99.9, latency = "250ms", errors_percent = 0 }
         step = [{ do = "command", name = "test", run = "x", exit_code = 3, contains = "y", repeat = 4 }]
@@ -26,7 +26,7 @@ fn every_key_reaches_the_scenario() {
     let read = Scenario::parse("a", text).unwrap();
     assert_eq!(read.arrivals.schedule(0).unwrap().count, 45);
     let sandbox = CreateSandbox::default().template("py").vcpus(2).env("A", "b");
-    assert_eq!(read.sandbox, sandbox.checkpoint_s(5).failover(true));
+    assert_eq!(read.sandbox, sandbox.checkpoint_s(5).failover(true).timeline(9));
     assert_eq!((read.rounds, read.in_flight, read.timeout.as_secs(), read.retry), (2, 7, 90, true));
     assert_eq!(read.target.to_string(), "test p99.9 within 250 ms, and at most 0% failed");
     let script = Script { run: "x".into(), exit_code: 3, expect: None, contains: Some("y".into()) };
