@@ -106,6 +106,17 @@ tests:
       - { eval_time: 7m, expr: *firing, exp_samples: [{ labels: '{alertname="CoppicePagerCrashing"}', value: 1 }] }
       - { eval_time: 25m, expr: *firing, exp_samples: [] }
 
+  - name: a disk reader that breaks its protocol shows for a while, and one that times out never
+    interval: 1m
+    input_series:
+      - *leader
+      - { series: 'coppice_worker_disk_reader_failures_total{cause="timeout"}', values: 0 1x30 }
+      - { series: 'coppice_worker_disk_reader_failures_total{cause="protocol"}', values: 0x4 1x26 }
+    promql_expr_test:
+      - { eval_time: 3m, expr: *firing, exp_samples: [] }
+      - { eval_time: 7m, expr: *firing, exp_samples: [{ labels: '{alertname="CoppiceDiskReaderMisbehaving"}', value: 1 }] }
+      - { eval_time: 25m, expr: *firing, exp_samples: [] }
+
   - name: a short stall passes
     interval: 1m
     input_series:

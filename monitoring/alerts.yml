@@ -86,6 +86,14 @@ groups:
           summary: One of the pager's processes on {{ $labels.instance }} has died and been replaced.
           runbook: docs/monitoring.md#alerts
 
+      # A corrupt filesystem may exhaust a reader's memory or time, but cannot make it misbehave.
+      - alert: CoppiceDiskReaderMisbehaving
+        expr: increase(coppice_worker_disk_reader_failures_total{cause="protocol"}[15m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: A process that reads stored disks on {{ $labels.instance }} broke its protocol, and was killed.
+          runbook: docs/monitoring.md#alerts
+
       - alert: CoppiceSnapshotsFailing
         expr: |
           sum by (job, instance) (increase(coppice_worker_operations_total{operation=~"snapshot|suspend", outcome="failed"}[15m])) > 0

@@ -81,8 +81,11 @@ async fn prometheus_has_all_that_the_rules_and_the_dashboard_ask_for(t: &T) -> R
     gives(&format!("sum(up) == {nodes}")).await?;
 
     let api = t.api();
-    let guest = t.create(&small().name("private-name")).await?;
+    let guest = t.create(&small().name("private-name").timeline(1)).await?;
+    // The histograms of steps and of disk reads appear with their first samples.
+    guest.sh("true").await?;
     guest.suspend().await?;
+    guest.read("/etc/passwd").await?;
     api.cordon("worker-1", &ChangeWorker::default()).await?;
     guest.resume().await?;
     assert_refused(api.sandbox("private-typo").await, Code::NotFound);
