@@ -45,6 +45,8 @@ pub struct Entropy {
 
 nix::ioctl_write_ptr_bad!(add_entropy, nix::request_code_write!(b'R', 3, 8), Entropy);
 nix::ioctl_none!(reseed_generator, b'R', 7);
+// This is `EXT4_IOC_CHECKPOINT`.
+nix::ioctl_write_ptr!(empty_journal, b'f', 43, u32);
 
 pub struct ControlService {
     commands: Arc<Commands>,
@@ -154,7 +156,7 @@ impl Control for ControlService {
     }
 
     async fn sync(&self, request: Request<SyncRequest>) -> Result<Response<SyncReply>, Status> {
-        let SyncRequest { timeout_ms, only_api_changes } = request.into_inner();
+        let SyncRequest { timeout_ms, only_api_changes, skip_zeroing } = request.into_inner();
         if !only_api_changes {
             activity::reset();
         }
@@ -173,6 +175,10 @@ impl Control for ControlService {
                     host_files::unmount();
                 }
                 nix::unistd::sync();
+                // A sync leaves its changes in the journal too, and whoever reads the snapshot's
+                // files would have to fetch all of that. A failure costs only those reads.
+                // SAFETY: the descriptor is open, and the call reads one word of flags.
+                _ = unsafe { empty_journal(root.as_raw_fd(), &0) };
                 // Root can unmount `/sys`, which must cost it only the saving.
                 Ok(DiskUsage::measure(&root).is_ok_and(|usage| freed.add(usage)))
             };
@@ -181,7 +187,7 @@ impl Control for ControlService {
         let (began, limit) = (Instant::now(), Duration::from_millis(timeout_ms.into()));
         // Any pause may be followed by a snapshot. The flush comes last, so that the disk lacks as
         // few writes as possible.
-        if !only_api_changes && !is_building {
+        if !only_api_changes && !skip_zeroing && !is_building {
             memory::clear_freed(limit / 2).await;
         }
         let outcome = timeout_at(began + limit, sync).await.ok();

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use coppice_proto::{
     Call, Code,
     agent::{self, workspace_server::Workspace, *},
-    limits::OPEN_CALLS,
+    limits::{OPEN_CALLS, RUNNING_COMMANDS},
 };
 use futures::{Stream, StreamExt, TryFutureExt, stream::BoxStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -29,7 +29,8 @@ impl WorkspaceService {
             commands,
             watchers: Watchers::new(),
             tunnels: Tunnels::new(),
-            calls: Arc::new(Semaphore::new(OPEN_CALLS)),
+            // The worker limits users' calls, and itself follows each command that they do not.
+            calls: Arc::new(Semaphore::new(OPEN_CALLS + RUNNING_COMMANDS)),
         }
     }
 

@@ -116,5 +116,6 @@ fn describe_without_link(path: &Path, metadata: &Metadata, names: &AccountNames)
         modified_unix_ms: modified.try_into().unwrap_or(0),
         link: None,
         attributes: attributes::read(path),
+        ..Entry::default()
     }
 }

@@ -26,7 +26,7 @@ type Consume = fn(&Target, &mut Incoming) -> io::Result<()>;
 
 fn request(path: &Path) -> PathRequest {
     let user = format!("{}:{}", nix::unistd::getuid(), nix::unistd::getgid());
-    PathRequest { path: path.to_str().unwrap().into(), user }
+    PathRequest { path: path.to_str().unwrap().into(), user, ..PathRequest::default() }
 }
 
 async fn get(path: &Path, produce: fn(&Path, &mut Outgoing) -> io::Result<()>) -> Result<Vec<u8>> {
@@ -36,7 +36,7 @@ async fn get(path: &Path, produce: fn(&Path, &mut Outgoing) -> io::Result<()>) -
 }
 
 async fn send(path: &Path, data: &[u8], whole: bool, consume: Consume) -> Result<()> {
-    let PathRequest { path, user } = request(path);
+    let PathRequest { path, user, .. } = request(path);
     let mut parts = vec![upload::Part::Target(upload::Target { path, user, mode: None })];
     parts.extend(data.chunks(10_000).map(|piece| upload::Part::Data(piece.to_vec().into())));
     parts.extend(whole.then_some(upload::Part::End(Done {})));

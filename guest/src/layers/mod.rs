@@ -91,7 +91,8 @@ impl Layers for Service {
         request: Request<CopyOutRequest>,
     ) -> Result<Response<Replies<Data>>, Status> {
         let CopyOutRequest { path, user, include, exclude } = request.into_inner();
-        let replies = files::download(PathRequest { path, user }, move |pattern, tar| {
+        let pattern = PathRequest { path, user, ..PathRequest::default() };
+        let replies = files::download(pattern, move |pattern, tar| {
             export::pack(&Root::disk()?, pattern, &Filter::new(&include, &exclude), tar)
         });
         Ok(Response::new(replies.await?.err_into().boxed()))

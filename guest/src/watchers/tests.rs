@@ -7,7 +7,7 @@ use tempfile::tempdir;
 use super::{log::LOG_BYTES, *};
 
 fn request(id: &str, dir: &Path) -> WatchRequest {
-    let dir = PathRequest { path: dir.to_str().unwrap().into(), user: String::new() };
+    let dir = PathRequest { path: dir.to_str().unwrap().into(), ..PathRequest::default() };
     WatchRequest { id: id.into(), folder: Some(dir), recursive: true, entries: false }
 }
 
