@@ -1,4 +1,4 @@
-//! Serves each sandbox's network log, which the egress gateway keeps.
+//! Serves the network log of a running VM, to gateways from before histories.
 
 use std::sync::Arc;
 
