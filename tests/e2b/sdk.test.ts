@@ -22,6 +22,12 @@ test("a command streams its output and its status", async () => {
   await assert.rejects(sandbox.commands.run("sleep 600", { timeoutMs: 1000 }), TimeoutError);
 });
 
+test("metrics are a series that the host measured", async () => {
+  const last = (await sandbox.getMetrics()).at(-1);
+  assert.ok(last && last.memUsed > 0 && last.memUsed <= last.memTotal);
+  assert.deepEqual(await sandbox.getMetrics({ end: new Date(1000) }), []);
+});
+
 test("a terminal takes keys", async () => {
   let screen = "";
   const onData = (bytes: Uint8Array): void => {

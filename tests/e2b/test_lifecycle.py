@@ -1,9 +1,12 @@
 """The control plane."""
 
+import os
+from datetime import timedelta
 from typing import Any
 
+import httpx
 import pytest
-from conftest import Create, eventually
+from conftest import MEMORY_MB, Create, eventually
 from e2b import (
     AuthenticationException,
     Sandbox,
@@ -99,3 +102,26 @@ def test_what_is_not_served_is_refused_by_name(create: Create) -> None:
         Volume.create("data")
     with pytest.raises(AuthenticationException):
         create(api_key="e2b_" + "0" * 40)
+
+
+def test_metrics_are_a_series_and_they_and_logs_outlast_a_pause(create: Create) -> None:
+    sandbox = create()
+    sandbox.commands.run("echo remembered")
+    eventually(lambda: len(sandbox.get_metrics()) > 1)
+    sandbox.pause()
+
+    series = sandbox.get_metrics()
+    first, last = series[0], series[-1]
+    assert first.timestamp < last.timestamp
+    assert (last.cpu_count, last.mem_total) == (sandbox.get_info().cpu_count, MEMORY_MB << 20)
+    assert 0 < last.mem_used <= last.mem_total
+    assert 0 < last.disk_used <= last.disk_total
+    assert 0 <= last.cpu_used_pct <= 100
+    assert sandbox.get_metrics(start=last.timestamp + timedelta(seconds=2)) == []
+    assert sandbox.get_metrics(end=first.timestamp - timedelta(minutes=1)) == []
+
+    url = f"{os.environ['E2B_API_URL']}/v2/sandboxes/{sandbox.sandbox_id}/logs"
+    logs = httpx.get(url, headers={"X-API-Key": os.environ["E2B_API_KEY"]}).json()["logs"]
+    assert logs[-1]["message"].endswith("echo remembered")
+    assert logs[-1]["fields"]["exit_code"] == "0"
+    assert sandbox.get_info().state == SandboxState.PAUSED

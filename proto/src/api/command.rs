@@ -157,6 +157,13 @@ pub struct Command {
     pub output_bytes: u64,
 }
 
+impl Command {
+    /// How it ended, if it has.
+    pub fn exit(&self) -> Option<Exit> {
+        Some(Exit { exit_code: self.exit_code, signal: self.signal, reason: self.reason? })
+    }
+}
+
 /// A command that was waited for, with what it printed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]

@@ -1,16 +1,13 @@
-//! Metrics and logs. Coppice keeps no history for either, so both are made up of what can be read
-//! now.
+//! Metrics and logs, from a sandbox's history. Neither wakes the sandbox.
 
 use axum::{Json, Router, extract::State, routing::get};
 use coppice_proto::{
-    Result,
-    api::{Map, NetworkOutcome, Timestamp},
-    cluster::{self, Sandbox},
+    Code, Result,
+    api::{Map, MetricSample, NetworkOutcome, Page, Timestamp},
 };
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{errors::is_not_running, sandboxes::get_existing};
 use crate::{
     service::{Caller, SandboxRef, Services, invalid},
     web::{ApiResult, AppState, AuthedQuery, FromQuery, Path, QueryParams},
@@ -46,26 +43,30 @@ async fn metrics(
     Path(id): Path<SandboxRef>,
     AuthedQuery(caller, Period { start, end }): AuthedQuery<Period>,
 ) -> ApiResult<Json<Vec<Value>>> {
-    let (sandbox, now) = (get_existing(&services, &caller, &id).await?, Timestamp::now());
-    let now_s = (now.unix_ms() / 1000).cast_signed();
-    if start.is_some_and(|start| start > now_s) || end.is_some_and(|end| end < now_s - SLACK_S) {
-        return Ok(Json(Vec::new()));
-    }
-    let usage = match services.sandboxes.metrics(&caller, &SandboxRef::from(&sandbox)).await {
-        Err(error) if is_not_running(&error) => return Ok(Json(Vec::new())),
-        usage => usage?,
+    let seconds = |at: Timestamp| (at.unix_ms() / 1000).cast_signed();
+    let end = end.filter(|&end| end < seconds(Timestamp::now()) - SLACK_S);
+    let period = start.unwrap_or(i64::MIN)..=end.unwrap_or(i64::MAX);
+    let describe = |sample: MetricSample| {
+        json!({
+            "timestamp": sample.at,
+            "timestampUnix": seconds(sample.at),
+            "cpuCount": sample.vcpus,
+            "cpuUsedPct": sample.cpu_percent,
+            "memUsed": sample.memory_used_bytes,
+            "memTotal": sample.memory_bytes,
+            "memCache": sample.memory_shared_bytes,
+            "diskUsed": sample.disk_used_bytes,
+            "diskTotal": sample.disk_bytes,
+        })
     };
-    Ok(Json(vec![json!({
-        "timestamp": now,
-        "timestampUnix": now_s,
-        "cpuCount": usage.vcpus,
-        "cpuUsedPct": usage.cpu_percent,
-        "memUsed": usage.memory_used_bytes,
-        "memTotal": usage.memory_bytes,
-        "memCache": usage.memory_cache_bytes,
-        "diskUsed": usage.disk_used_bytes,
-        "diskTotal": usage.disk_bytes,
-    })]))
+    let samples = or_empty(services.histories.metrics(&caller, &id).await)?.into_iter();
+    Ok(Json(samples.filter(|it| period.contains(&seconds(it.at))).map(describe).collect()))
+}
+
+/// During an upgrade a sandbox's worker may keep no history, and E2B's clients allow for none.
+fn or_empty<T>(page: Result<Page<T>>) -> Result<Vec<T>> {
+    let items = page.map(|page| page.items);
+    items.or_else(|error| if error.code == Code::AgentTooOld { Ok(Vec::new()) } else { Err(error) })
 }
 
 #[derive(Serialize)]
@@ -131,8 +132,7 @@ impl ListParams {
         caller: &Caller,
         id: &SandboxRef,
     ) -> Result<Vec<Entry>> {
-        let mut entries =
-            entries(services, caller, &get_existing(services, caller, id).await?).await?;
+        let mut entries = entries(services, caller, id).await?;
         entries.retain(|entry| {
             let at = entry.timestamp.unix_ms();
             self.from.is_none_or(|from| if self.backward { at <= from } else { at >= from })
@@ -148,22 +148,21 @@ impl ListParams {
     }
 }
 
-/// The log's entries: the sandbox's creation and, while it runs, its recent commands and failed
-/// connections.
-async fn entries(services: &Services, caller: &Caller, sandbox: &Sandbox) -> Result<Vec<Entry>> {
+/// The log's entries: the sandbox's creation, its commands and its failed connections.
+async fn entries(services: &Services, caller: &Caller, id: &SandboxRef) -> Result<Vec<Entry>> {
+    let sandbox = services.sandboxes.get(caller, id).await?;
     let entry = |timestamp, level, message| Entry { timestamp, level, message, fields: Map::new() };
     let created = Timestamp::from_unix_ms(sandbox.created_unix_ms);
     let mut entries = vec![entry(created, "info", format!("created from {}", sandbox.template))];
-    if sandbox.state() != cluster::State::Running {
-        return Ok(entries);
-    }
-    for command in services.commands.list(caller, &sandbox.into()).await?.items {
+    let id = SandboxRef::from(&sandbox);
+    let commands = services.histories.commands(caller, &id).await;
+    for command in or_empty(commands)? {
         let exit_code = command.exit_code.map(|code| ("exit_code".to_owned(), code.to_string()));
         let fields = [("pid".to_owned(), command.pid.to_string())].into_iter().chain(exit_code);
         let started = entry(command.started_at, "info", format!("ran {}", command.argv.join(" ")));
         entries.push(Entry { fields: fields.collect(), ..started });
     }
-    let traffic = services.sandboxes.network_log(caller, &sandbox.into()).await?.items;
+    let traffic = services.histories.network_log(caller, &id).await?.items;
     for record in traffic.into_iter().filter(|record| record.outcome != NetworkOutcome::Allowed) {
         let message = format!("{} {}: {}", record.outcome, record.host, record.detail);
         entries.push(entry(record.first_at, "warn", message));

@@ -35,6 +35,7 @@ pub fn routes() -> OpenApiRouter<AppState> {
 
 struct WaitSeconds(u32);
 struct Close(bool);
+struct FromHistory(bool);
 
 impl FromQuery for WaitSeconds {
     fn take(fields: &mut QueryParams) -> Result<Self> {
@@ -45,6 +46,12 @@ impl FromQuery for WaitSeconds {
 impl FromQuery for Close {
     fn take(fields: &mut QueryParams) -> Result<Self> {
         Ok(Self(fields.optional("close")?.unwrap_or(false)))
+    }
+}
+
+impl FromQuery for FromHistory {
+    fn take(fields: &mut QueryParams) -> Result<Self> {
+        Ok(Self(fields.optional("history")?.unwrap_or(false)))
     }
 }
 
@@ -111,17 +118,26 @@ fn spec(body: RunCommand) -> Result<CommandSpec> {
 }
 
 /// List a sandbox's commands
+///
+/// They come from its history if it stays suspended, has failed, or was deleted with `history_s`.
+/// The history also has the commands that a rollback undid.
 #[utoipa::path(
     get, path = "/v1/sandboxes/{sandbox}/commands", tag = "commands",
-    params(("sandbox" = String, Path)),
+    params(
+        ("sandbox" = String, Path),
+        ("history" = Option<bool>, Query, description = "Read the history, and wake nothing."),
+    ),
     responses((status = 200, description = "Oldest first.", body = Page<Command>)),
 )]
 async fn list_commands(
     State(services): State<AppState>,
     Path(sandbox): Path<SandboxRef>,
-    AuthedQuery(caller, ()): AuthedQuery,
+    AuthedQuery(caller, FromHistory(from_history)): AuthedQuery<FromHistory>,
 ) -> ApiResult<Json<Page<Command>>> {
-    Ok(Json(services.commands.list(&caller, &sandbox).await?))
+    Ok(Json(match from_history {
+        true => services.histories.commands(&caller, &sandbox).await?,
+        false => services.commands.list(&caller, &sandbox).await?,
+    }))
 }
 
 /// Get a command, or wait for it to end
@@ -131,15 +147,21 @@ async fn list_commands(
         ("sandbox" = String, Path),
         ("command" = String, Path),
         ("wait_s" = Option<u32>, Query, description = "Wait up to this long for it to end."),
+        ("history" = Option<bool>, Query, description = "Read the history, and wake nothing."),
     ),
     responses((status = 200, description = "The command, without its output.", body = Command)),
 )]
 async fn get_command(
     State(services): State<AppState>,
     Path((sandbox, command)): Path<(SandboxRef, String)>,
-    AuthedQuery(caller, WaitSeconds(wait_s)): AuthedQuery<WaitSeconds>,
+    AuthedQuery(caller, query): AuthedQuery<(WaitSeconds, FromHistory)>,
 ) -> ApiResult<Json<Command>> {
-    Ok(Json(services.commands.get(&caller, &sandbox, &command_id(&command)?, wait_s).await?))
+    let ((WaitSeconds(wait_s), FromHistory(from_history)), id) = (query, command_id(&command)?);
+    Ok(Json(match (from_history, wait_s) {
+        (false, _) => services.commands.get(&caller, &sandbox, &id, wait_s).await?,
+        (true, 0) => services.histories.command(&caller, &sandbox, &id).await?,
+        (true, _) => return Err(invalid("give `wait_s` or `history`, not both").into()),
+    }))
 }
 
 /// Follow a command's events
@@ -151,6 +173,7 @@ async fn get_command(
     params(
         ("sandbox" = String, Path),
         ("command" = String, Path),
+        ("history" = Option<bool>, Query, description = "Read the history, and wake nothing."),
         ("Last-Event-ID" = Option<String>, Header, description = "Begin after this event."),
     ),
     responses((
@@ -163,10 +186,13 @@ async fn follow_command(
     Path((sandbox, command)): Path<(SandboxRef, String)>,
     Extension(id): Extension<RequestId>,
     headers: HeaderMap,
-    AuthedQuery(caller, ()): AuthedQuery,
+    AuthedQuery(caller, FromHistory(from_history)): AuthedQuery<FromHistory>,
 ) -> ApiResult<Response> {
-    let after = sse::last_command_event(&headers)?;
-    let events = services.commands.follow(&caller, &sandbox, &command_id(&command)?, after).await?;
+    let (after, command) = (sse::last_command_event(&headers)?, command_id(&command)?);
+    let events = match from_history {
+        true => services.commands.replay(&caller, &sandbox, &command, after).await?,
+        false => services.commands.follow(&caller, &sandbox, &command, after).await?,
+    };
     Ok(sse::send(events, id, services.limits.keep_alive))
 }
 

@@ -42,7 +42,7 @@ async fn set_network(
 
 /// List what a sandbox reached and was refused
 ///
-/// The log is of its present VM, so the sandbox must be running or paused.
+/// This works in any state, and wakes nothing.
 #[utoipa::path(
     get, path = "/v1/sandboxes/{sandbox}/network/log", tag = "network",
     params(("sandbox" = String, Path)),
@@ -53,7 +53,7 @@ async fn network_log(
     Path(sandbox): Path<SandboxRef>,
     AuthedQuery(caller, ()): AuthedQuery,
 ) -> ApiResult<Json<Page<NetworkRecord>>> {
-    Ok(Json(services.sandboxes.network_log(&caller, &sandbox).await?))
+    Ok(Json(services.histories.network_log(&caller, &sandbox).await?))
 }
 
 /// List secrets

@@ -15,6 +15,7 @@ use tokio::{
 };
 use tonic::Streaming;
 
+use super::replay::Replay;
 use crate::{
     limits::Limits,
     service::{
@@ -65,15 +66,24 @@ pub struct AgentStream {
     position: u64,
 }
 
-/// A command's events. They are read from the agent on demand, so a slow reader delays only its own
-/// stream.
+/// A command's events.
 pub struct CommandStream {
+    source: Source,
+    _permit: OwnedSemaphorePermit,
+}
+
+enum Source {
+    Agent(Box<LiveStream>),
+    History(Box<Replay>),
+}
+
+/// Events that are read from the agent on demand, so a slow reader delays only its own stream.
+struct LiveStream {
     upstream: AgentStream,
     agents: Arc<Agents>,
     limits: Limits,
     caller: Caller,
     loss: Option<Error>,
-    _permit: OwnedSemaphorePermit,
 }
 
 impl CommandStream {
@@ -84,37 +94,53 @@ impl CommandStream {
         upstream: AgentStream,
         permit: OwnedSemaphorePermit,
     ) -> Self {
-        Self {
-            upstream,
-            agents: Arc::clone(agents),
-            limits,
-            caller: caller.without_idempotency(),
-            loss: None,
-            _permit: permit,
-        }
+        let (agents, caller) = (Arc::clone(agents), caller.without_idempotency());
+        let live = LiveStream { upstream, agents, limits, caller, loss: None };
+        Self { source: Source::Agent(Box::new(live)), _permit: permit }
+    }
+
+    pub(super) fn replayed(replay: Replay, permit: OwnedSemaphorePermit) -> Self {
+        Self { source: Source::History(Box::new(replay)), _permit: permit }
     }
 
     /// The command, as it was when the stream began.
     pub fn command(&self) -> &Command {
-        &self.upstream.command
+        match &self.source {
+            Source::Agent(live) => &live.upstream.command,
+            Source::History(replay) => &replay.command,
+        }
     }
 
     /// The id to resume from, in order to get the events that `next` has not returned yet.
     pub fn id(&self) -> EventId {
-        EventId {
-            generation: self.upstream.placement.sandbox.generation,
-            position: self.upstream.position,
+        match &self.source {
+            Source::Agent(live) => EventId {
+                generation: live.upstream.placement.sandbox.generation,
+                position: live.upstream.position,
+            },
+            Source::History(replay) => replay.id,
         }
     }
 
-    /// Call this after [`CommandEvent::Exit`]. If the command was lost, it returns the cause.
+    /// Call this after [`CommandEvent::Exit`]. If the command was lost under this stream, it returns
+    /// the cause.
     pub fn close(self) -> Option<Error> {
-        self.upstream.close();
-        self.loss
+        let Source::Agent(live) = self.source else { return None };
+        live.upstream.close();
+        live.loss
     }
 
     /// After an error the command may well be alive, and can be followed again from [`Self::id`].
     pub async fn next(&mut self) -> Result<CommandEvent> {
+        match &mut self.source {
+            Source::Agent(live) => live.next().await,
+            Source::History(replay) => replay.next(),
+        }
+    }
+}
+
+impl LiveStream {
+    async fn next(&mut self) -> Result<CommandEvent> {
         let cause = loop {
             match self.upstream.next().await {
                 Ok(next_event) => return Ok(next_event),

@@ -1,7 +1,8 @@
-//! Commands, which the agent owns.
+//! Commands. The agent owns them, and where no agent can answer, they are read from the history.
 
 mod events;
 mod head_tail;
+mod replay;
 
 use std::{
     sync::{Arc, OnceLock},
@@ -22,11 +23,12 @@ use coppice_proto::{
 use tokio::time::{Instant, timeout};
 
 pub use self::events::{CommandEvent, CommandStream, EventId};
-use self::{events::AgentStream, head_tail::HeadTailBuffer};
+use self::{events::AgentStream, head_tail::HeadTailBuffer, replay::Replay};
 use super::{
     agents::{Agents, had_no_effect, untrusted},
     caller::Caller,
     check,
+    history::Histories,
     ids::SandboxRef,
     routes::Routes,
     streams::StreamLimit,
@@ -36,6 +38,7 @@ use crate::limits::{ARGUMENT_BYTES, ARGUMENTS, Limits, WAITED_OUTPUT_BYTES};
 pub struct Commands {
     pub(super) routes: Arc<Routes>,
     pub(super) agents: Arc<Agents>,
+    pub(super) histories: Arc<Histories>,
     pub(super) streams: StreamLimit,
     pub(super) limits: Limits,
 }
@@ -152,11 +155,29 @@ impl Commands {
         if let Some(after) = after {
             self.routes.refresh_if_before(caller, sandbox, after.generation).await?;
         }
-        let upstream = self.agents.call_repeatable(caller, sandbox, |agent| async move {
+        let upstream = self.agents.call_unless_stored(caller, sandbox, |agent| async move {
             let position = after.map_or(Ok(0), |id| id.position_in(&agent.placement.sandbox))?;
             AgentStream::follow(&agent, id, position).await
         });
-        Ok(CommandStream::new(&self.agents, self.limits, caller, upstream.await?, permit))
+        let Some(upstream) = upstream.await? else {
+            drop(permit);
+            return self.replay(caller, sandbox, id, after).await;
+        };
+        Ok(CommandStream::new(&self.agents, self.limits, caller, upstream, permit))
+    }
+
+    /// As [`Self::follow`], from the sandbox's history.
+    pub async fn replay(
+        &self,
+        caller: &Caller,
+        sandbox: &SandboxRef,
+        id: &CommandId,
+        after: Option<EventId>,
+    ) -> Result<CommandStream> {
+        let (permit, position) = (self.streams.acquire()?, after.map_or(0, |id| id.position));
+        let replayed = self.histories.replay(caller, sandbox, id, position).await?;
+        after.map(|id| id.position_in(&replayed.sandbox)).transpose()?;
+        Ok(CommandStream::replayed(Replay::new(replayed, position), permit))
     }
 
     /// Returns the command once it has ended or `wait_s` has passed.
@@ -175,15 +196,34 @@ impl Commands {
             let request = GetCommandRequest { id: id.to_string(), wait_ms };
             untrusted::reply(agent.client().get_command(agent.request(request)).await)
         });
-        untrusted::command(found.await?, Some(id))
+        let error = match found.await {
+            Ok(command) => return untrusted::command(command, Some(id)),
+            Err(error) => error,
+        };
+        let is_in_history = match error.code {
+            Code::SandboxSuspended | Code::SandboxFailed => true,
+            // A missing command has the same code as a deleted sandbox, so the record decides.
+            Code::NotFound => (self.routes.placement(caller, sandbox).await)
+                .is_ok_and(|it| it.sandbox.history_until_unix_ms.is_some()),
+            _ => false,
+        };
+        if !is_in_history {
+            return Err(error);
+        }
+        let command = self.histories.command(caller, sandbox, id).await?;
+        // An answer that came at once would make a loop of waits spin.
+        if wait_s > 0 && command.state == CommandState::Running { Err(error) } else { Ok(command) }
     }
 
     pub async fn list(&self, caller: &Caller, sandbox: &SandboxRef) -> Result<Page<Command>> {
-        let list = self.agents.call_repeatable(caller, sandbox, |agent| async move {
+        let list = self.agents.call_unless_stored(caller, sandbox, |agent| async move {
             let request = agent.request(ListCommandsRequest::default());
             untrusted::reply(agent.client().list_commands(request).await)
         });
-        Ok(Page::new(untrusted::commands(list.await?)?, None))
+        match list.await? {
+            Some(list) => Ok(Page::new(untrusted::commands(list)?, None)),
+            None => self.histories.commands(caller, sandbox).await,
+        }
     }
 
     /// Returns the running commands, oldest first, or only the one with this pid.

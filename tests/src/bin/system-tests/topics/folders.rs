@@ -90,8 +90,9 @@ async fn metrics_follow_what_the_guest_does(t: &TestEnv) -> Result<()> {
     );
     guest.start("while :; do :; done").await?;
     until("a busy CPU", async || Ok(api.metrics(&guest).await?.cpu_percent > 50.0)).await?;
-
-    guest.suspend().await?;
-    assert_refused(api.metrics(&guest).await, Code::SandboxSuspended);
+    let is_busy = async || {
+        Ok(api.metric_series(&guest, None).await?.pop().is_some_and(|it| it.cpu_percent > 10.0))
+    };
+    until("the host to measure it", is_busy).await?;
     Ok(())
 }

@@ -4,10 +4,7 @@
 use std::fs;
 
 use anyhow::{Context, Result};
-use coppice_client::{
-    Code,
-    api::{BranchSandbox, Network},
-};
+use coppice_client::api::{BranchSandbox, Network};
 use coppice_proto::agent::{EGRESS_ROOT_FILE, TRUST_BUNDLE};
 use coppice_tests::{
     host::{Process, status_field},
@@ -20,7 +17,7 @@ use serde_json::json;
 
 use crate::{
     egress::{A, B, allowing, echo},
-    fixtures::{assert_mentions, assert_refused},
+    fixtures::assert_mentions,
     test_env::TestEnv,
 };
 
@@ -82,7 +79,7 @@ async fn a_policy_is_kept_by_suspend_rollback_and_branch_but_not_by_a_snapshot(
     let snapshot = guest.snapshot().await?;
     guest.suspend().await?;
     t.api().set_network(&guest, &allowing([A])).await?;
-    assert_refused(t.api().network_log(&guest).await, Code::SandboxSuspended);
+    assert_eq!(t.api().network_log(&guest).await?, []);
     guest.resume().await?;
     t.assert_reaches(&guest, &to_a).await?;
     t.api().rollback(&guest, &snapshot.id).await?;
