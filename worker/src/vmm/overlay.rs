@@ -22,7 +22,7 @@ use parking_lot::Mutex;
 use tokio::{sync::SetOnce, task::spawn_blocking};
 
 use super::{MemoryMap, page_diff::PageDiff, pagemap::Run};
-use crate::sys::{hold::Hold, process::Process};
+use crate::sys::{process::Process, tracer::Tracer};
 
 const PIECE_BYTES: usize = 256 << 10;
 const WRITERS: usize = 4;
@@ -65,9 +65,9 @@ impl Overlay {
         load: impl Future<Output = Result<()>>,
     ) -> Result<PageDiff> {
         let (process, bytes) = (vmm.clone(), self.memory_bytes);
-        let mut hold = Hold::after_mmap(vmm, move || is_mapped(&process, bytes)).await?;
+        let mut tracer = Tracer::stop_after_mmap(vmm, move || is_mapped(&process, bytes)).await?;
         let write = async {
-            hold.reached().await?;
+            tracer.stopped().await?;
             Phase::Overlay.of(self.write(vmm)).await
         };
         let mut load = pin!(load);
@@ -79,7 +79,7 @@ impl Overlay {
                 bail!("the VMM loaded the snapshot before its memory was written");
             }
         };
-        hold.release().await?;
+        tracer.release().await?;
         load.await.map(|()| written)
     }
 
@@ -278,9 +278,9 @@ os.read(0, 1)
     #[tokio::test]
     async fn a_process_dies_with_its_tracer() {
         let Fixture { mut child, vmm, dir: _dir, .. } = fixture().await;
-        let hold = Hold::after_mmap(&vmm, || bail!("the tracer's thread ends here")).await.unwrap();
+        let tracer = Tracer::stop_after_mmap(&vmm, || bail!("its thread ends")).await.unwrap();
         ask(&mut child, b'-').await.unwrap();
         assert_killed_before_printing(child).await;
-        drop(hold);
+        drop(tracer);
     }
 }

@@ -1,6 +1,6 @@
 //! Stops another process's main thread just after an `mmap`, by tracing its system calls.
 //!
-//! A held process runs on only if it is released. If the hold is dropped the process is killed, and
+//! The process runs on only if it is released. If the tracer is dropped the process is killed, and
 //! if the worker dies the kernel kills it.
 
 use std::{ffi::c_uint, os::fd::AsFd, sync::mpsc, thread};
@@ -14,7 +14,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use super::process::Process;
 
-pub struct Hold {
+pub struct Tracer {
     /// Absent once the process is released.
     process: Option<Process>,
     /// The outcome of each of the tracer's steps: attaching, stopping and releasing.
@@ -22,24 +22,24 @@ pub struct Hold {
     release: mpsc::Sender<()>,
 }
 
-impl Hold {
+impl Tracer {
     /// Starts tracing. The thread will stop at the first `mmap` after which `should_stop` is true.
-    pub async fn after_mmap(
+    pub async fn stop_after_mmap(
         process: &Process,
         should_stop: impl Fn() -> Result<bool> + Send + 'static,
     ) -> Result<Self> {
         let ((done, steps), (release, released)) = (unbounded_channel(), mpsc::channel());
-        let mut hold = Self { process: Some(process.clone()), steps, release };
+        let mut tracer = Self { process: Some(process.clone()), steps, release };
         let process = process.clone();
         // Only the thread that attached may make requests, and its exit ends the tracing.
         thread::Builder::new().name("tracer".into()).spawn(move || {
             _ = done.send(trace(&process, should_stop, &done, &released));
         })?;
-        hold.next_step().await.map(|()| hold)
+        tracer.next_step().await.map(|()| tracer)
     }
 
     /// Returns once the thread has stopped there. Call it once.
-    pub async fn reached(&mut self) -> Result<()> {
+    pub async fn stopped(&mut self) -> Result<()> {
         self.next_step().await
     }
 
@@ -55,7 +55,7 @@ impl Hold {
     }
 }
 
-impl Drop for Hold {
+impl Drop for Tracer {
     fn drop(&mut self) {
         self.process.iter().for_each(Process::kill);
     }
@@ -83,9 +83,9 @@ fn trace(
     let is_mmap = || request(libc::PTRACE_PEEKUSER, libc::ORIG_RAX * 8, 0) == Ok(libc::SYS_mmap);
     loop {
         let signal = match stop {
-            Stop::SystemCall if is_mmap() && should_stop()? => break,
-            Stop::SystemCall | Stop::Other => 0,
-            Stop::Signal(signal) => signal,
+            StopReason::SystemCall if is_mmap() && should_stop()? => break,
+            StopReason::SystemCall | StopReason::Other => 0,
+            StopReason::Signal(signal) => signal,
         };
         request(libc::PTRACE_SYSCALL, 0, signal)?;
         stop = next_stop(process)?;
@@ -97,7 +97,7 @@ fn trace(
     Ok(())
 }
 
-enum Stop {
+enum StopReason {
     /// On entering one, or on leaving it.
     SystemCall,
     /// The thread gets this signal only if the tracer passes it on.
@@ -105,15 +105,15 @@ enum Stop {
     Other,
 }
 
-fn next_stop(process: &Process) -> Result<Stop> {
+fn next_stop(process: &Process) -> Result<StopReason> {
     // An exit status is left for whoever started the process.
     let flags = WaitPidFlag::WSTOPPED | WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT;
     loop {
         return Ok(match waitid(Id::PIDFd(process.as_fd()), flags) {
             Err(Errno::EINTR) => continue,
-            Ok(WaitStatus::PtraceSyscall(_)) => Stop::SystemCall,
-            Ok(WaitStatus::PtraceEvent(_, signal, 0)) => Stop::Signal(signal as i32),
-            Ok(WaitStatus::PtraceEvent(..)) => Stop::Other,
+            Ok(WaitStatus::PtraceSyscall(_)) => StopReason::SystemCall,
+            Ok(WaitStatus::PtraceEvent(_, signal, 0)) => StopReason::Signal(signal as i32),
+            Ok(WaitStatus::PtraceEvent(..)) => StopReason::Other,
             Ok(_) | Err(Errno::ECHILD) => bail!("it exited"),
             Err(errno) => return Err(errno.into()),
         });
