@@ -12,20 +12,24 @@
 //! |---|---|
 //! | `worker` | Assembles the parts, and runs their loops |
 //! | `service`, `backend` | Serve the ingress and monitoring; implement the reconciler's traits |
-//! | `pool`, `template` | The warm pool; template builds |
+//! | `pool`, `template`, `disks` | The warm pool; template builds; reading stored disks |
+//! | `history` | Each sandbox's commands, output, network log and metrics |
 //! | `vm` | One VM: start, adopt, pause, snapshot and remove |
 //! | `host` | What all VMs share: memory, the build cache, the daemons and the store |
 //! | `daemon`, `vmm` | Supervise the pager, egress gateway and fence; drive Firecracker and QEMU |
 //! | `sys` | Linux: processes, cgroups, jails and network namespaces |
 //! | [`reconciler`] | Makes every decision about a sandbox, and acts only through its own traits |
-//! | `error`, `placement` | Error codes, and the reasons for which a VM ends; a placement's id |
+//! | `error`, `placement`, `limiter` | Error codes, and why a VM ends; a placement's id; fair limits |
 //!
 //! The layers from `sys` to `pool` and `template` do not import the reconciler either.
 
 mod backend;
 mod daemon;
+mod disks;
 mod error;
+mod history;
 mod host;
+mod limiter;
 mod placement;
 mod pool;
 pub mod reconciler;
@@ -38,8 +42,9 @@ mod worker;
 
 pub use self::{
     daemon::{fence::serve as serve_fence, supervisor::DaemonCommand},
+    disks::{ReaderCommand, serve as serve_disk_reader},
     host::{cache::fill_cache, capacity::Overcommit, preflight, store::size_store},
-    sys::network::NetworkSlot,
+    sys::{info::cpus, network::NetworkSlot},
     template::registries::RegistrySettings,
     vmm::{DiskLimits, Vmm},
     worker::{Config, Stop, Worker},

@@ -10,8 +10,10 @@ use coppice_mesh::{Listener, Schedulers};
 use coppice_proto::{
     cluster::{
         WorkerInfo, assembly_server::AssemblyServer, builder_server::BuilderServer,
-        traffic_server::TrafficServer,
+        timeline_server::TimelineServer, traffic_server::TrafficServer,
     },
+    disks::grants_server::GrantsServer,
+    history::history_server::HistoryServer,
     network::UpstreamProxy,
 };
 use coppice_storage::Store;
@@ -29,16 +31,21 @@ use crate::{
         pager::PagerSupervisor,
         supervisor::DaemonCommand,
     },
+    disks::{DiskReaderService, ReaderCommand, ReaderPool, Tickets},
+    history::Histories,
     host::{
         Host,
         cache::Cache,
         capacity::Overcommit,
         data_dir,
-        memory::{MemoryMonitor, Meter},
+        memory::{MemoryMonitor, Meter, Pressure},
     },
     pool::Pool,
     reconciler::{Reconciler, ReconcilerConfig, ShutdownLimits},
-    service::{network_log::NetworkLogs, probe::WorkerProbe, proxy::Proxy},
+    service::{
+        history::HistoryService, network_log::NetworkLogs, probe::WorkerProbe, proxy::Proxy,
+        timeline::TimelineService,
+    },
     sys::{cgroup::Hierarchy, info, network::SlotPool, oom},
     template::{self, Builds, registries::RegistrySettings},
     vm::VmDir,
@@ -74,6 +81,7 @@ pub struct Config {
     /// The proxy through which sandboxes, pulls and downloads reach other hosts.
     pub upstream_proxy: Option<UpstreamProxy>,
     pub fence: DaemonCommand,
+    pub disk_reader: ReaderCommand,
     /// The static binary that is init in every guest.
     pub agent: &'static [u8],
 }
@@ -83,6 +91,8 @@ pub struct Worker {
     pool: Arc<Pool>,
     reconciler: Arc<Reconciler>,
     builds: Builds,
+    histories: Arc<Histories>,
+    readers: Arc<ReaderPool>,
     shutdown_timeout: Duration,
 }
 
@@ -157,6 +167,14 @@ impl Worker {
         let pool = Arc::new(Pool::new(host.clone()));
         pool.empty().await?;
 
+        let memory_mib = host.memory.measure().total_mib;
+        let watched = host.clone();
+        let is_short_of_memory = move || watched.memory.pressure() != Pressure::None;
+        let (command, cpus) = (config.disk_reader, info::cpus());
+        let readers =
+            ReaderPool::new(command, &host.data_dir, cpus, memory_mib, is_short_of_memory);
+        let readers = Arc::new(readers?);
+
         let info = WorkerInfo {
             name,
             endpoint,
@@ -164,24 +182,40 @@ impl Worker {
             older_classes: host.vmm.older_classes(),
             confirms_placements: true,
             builds_from_steps: true,
+            records_steps: true,
+            reads_disks: true,
             guest_version: host.cache.guest_version(),
             labels: config.labels.into_iter().collect(),
             folder_id: data_dir::id(&host.data_dir)?,
             release: env!("CARGO_PKG_VERSION").to_owned(),
             ..config.overcommit.offer(host.memory.measure(), &host.data_dir, &*host.vmm.current)?
         };
-        let backend = Arc::new(LinuxBackend { host: host.clone(), pool: pool.clone() });
+        let histories = Histories::new(&host)?;
+        let backend = Arc::new(LinuxBackend::new(host.clone(), pool.clone(), histories.clone()));
         let fence = host.fence.clone();
         let (seed, standby_for) = (rand::random(), config.standby_for);
         let setup = ReconcilerConfig { schedulers, info, backend, fence, seed, standby_for };
         let builds =
             Builds::new(host.clone(), config.upstream_ca, config.upstream_proxy, config.registries);
         let reconciler = Arc::new(Reconciler::new(setup));
-        Ok(Self { host, pool, builds, reconciler, shutdown_timeout: config.shutdown_timeout })
+        Ok(Self {
+            host,
+            pool,
+            builds,
+            histories,
+            readers,
+            reconciler,
+            shutdown_timeout: config.shutdown_timeout,
+        })
     }
 
     pub fn probe(&self) -> impl Probe + use<> {
-        WorkerProbe::new(self.host.clone(), self.pool.clone(), self.reconciler.clone())
+        WorkerProbe::new(
+            self.host.clone(),
+            self.pool.clone(),
+            self.readers.clone(),
+            self.reconciler.clone(),
+        )
     }
 
     /// Serves until `stop`. VMs that are left run on, with their daemons, for the next worker.
@@ -190,11 +224,22 @@ impl Worker {
     }
 
     async fn run_loops(self, listener: Listener, stop: Stop) -> Result<()> {
-        let Self { host, pool, reconciler, builds, shutdown_timeout } = self;
+        let Self { host, pool, reconciler, builds, histories, readers, shutdown_timeout } = self;
         let closing = CancellationToken::new();
+        let tickets = Arc::new(Tickets::new(host.store.clone()));
         let logs = NetworkLogs { host: host.clone(), reconciler: reconciler.clone() };
-        let routes = Routes::new(Proxy::new(reconciler.clone()))
+        let disks = DiskReaderService { tickets: tickets.clone(), pool: readers.clone() };
+        let history = HistoryService {
+            histories: histories.clone(),
+            reconciler: reconciler.clone(),
+            tickets: tickets.clone(),
+        };
+        let routes = Routes::new(Proxy::new(reconciler.clone(), histories.clone()))
+            .add_service(HistoryServer::new(history))
+            .add_service(TimelineServer::new(TimelineService { reconciler: reconciler.clone() }))
             .add_service(TrafficServer::new(logs))
+            .add_service(GrantsServer::from_arc(tickets))
+            .add_service(disks)
             .add_service(AssemblyServer::new(builds.clone()))
             .add_service(BuilderServer::new(builds.clone()));
         let server = tokio::spawn(listener.serve(routes, closing.clone()));
@@ -221,11 +266,12 @@ impl Worker {
             never = host.gateway.supervise() => match never {},
             never = host.gateway.fleet.refresh_loop() => match never {},
             never = pool.maintain() => match never {},
+            never = readers.expire_loop() => match never {},
         };
 
         // Callers are told why before their connections close.
         reconciler.stop().await;
-        tokio::join!(builds.stop(), async { closing.cancel() });
+        tokio::join!(builds.stop(), histories.flush(), async { closing.cancel() });
         outcome
             .and(server.await.context("serving calls"))
             .and(pool.empty().await)

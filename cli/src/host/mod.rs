@@ -5,6 +5,7 @@ mod check;
 pub mod config_file;
 mod data_dir;
 mod dev;
+mod disk_reader;
 mod doctor;
 mod egress;
 mod fence;
@@ -24,7 +25,7 @@ use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
 use coppice_telemetry::LogFormat;
-use coppice_worker::Vmm;
+use coppice_worker::{Vmm, cpus};
 use nix::sys::{
     resource::{Resource, getrlimit, setrlimit},
     stat::{Mode, umask},
@@ -73,6 +74,9 @@ pub enum Command {
     /// Kill `failover` sandboxes when their lease expires. A worker starts this automatically.
     #[command(hide = true)]
     Fence(fence::Args),
+    /// Read files from a stored disk, with no privilege. A worker starts this automatically.
+    #[command(hide = true)]
+    DiskReader(disk_reader::Args),
 }
 
 impl Command {
@@ -83,6 +87,7 @@ impl Command {
             Self::Worker(args) => serve(args.telemetry(), worker::run(*args)),
             Self::Gateway(args) => serve(args.telemetry(), gateway::run(*args)),
             Self::Fence(args) => serve(TelemetryConfig::inherited(), fence::run(args)),
+            Self::DiskReader(args) => disk_reader::run(&args).map(|()| ExitCode::SUCCESS),
             Self::Doctor(args) => doctor::run(&args),
             Self::Check(args) => serve(TelemetryConfig::default(), check::run(*args)),
             Self::Prepare(args) => serve(TelemetryConfig::default(), prepare::run(args)),
@@ -144,9 +149,8 @@ fn serve(telemetry: TelemetryConfig, role: impl Future<Output = Result<()>>) -> 
     let (_, hard_limit) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, hard_limit, hard_limit)?;
     heap::trim_regularly()?;
-    let cpus = std::thread::available_parallelism().map_or(1, usize::from);
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
-    let runtime = runtime.enable_all().max_blocking_threads(blocking_threads(cpus)).build()?;
+    let runtime = runtime.enable_all().max_blocking_threads(blocking_threads(cpus())).build()?;
     let format = telemetry.format;
     let exporter = runtime.block_on(async { telemetry.start() })?;
     let outcome = runtime.block_on(role);

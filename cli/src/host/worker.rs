@@ -17,7 +17,7 @@ use super::{
     CacheDir, EMULATION_NOTICE, VmmDirs,
     config_file::ConfigFile,
     data_dir::DataDir,
-    egress, fence,
+    disk_reader, egress, fence,
     membership::{Member, Membership},
     monitoring::{Monitoring, Node, TelemetryConfig},
     pager,
@@ -171,6 +171,7 @@ impl WorkerOptions {
             upstream_proxy: self.egress.proxy.parse()?,
             egress: self.egress.command(runtime_dir)?,
             fence: fence::Args { runtime_dir: runtime_dir.into() }.command()?,
+            disk_reader: disk_reader::command(),
             agent: AGENT,
         })
         .await

@@ -6,6 +6,7 @@ use async_trait::async_trait;
 use coppice_telemetry::{Probe, Scrape};
 
 use crate::{
+    disks::ReaderPool,
     host::{
         Host,
         memory::{self, Pressure},
@@ -17,14 +18,20 @@ use crate::{
 pub struct WorkerProbe {
     host: Arc<Host>,
     pool: Arc<Pool>,
+    readers: Arc<ReaderPool>,
     reconciler: Arc<Reconciler>,
 }
 
 impl WorkerProbe {
-    pub fn new(host: Arc<Host>, pool: Arc<Pool>, reconciler: Arc<Reconciler>) -> Self {
+    pub fn new(
+        host: Arc<Host>,
+        pool: Arc<Pool>,
+        readers: Arc<ReaderPool>,
+        reconciler: Arc<Reconciler>,
+    ) -> Self {
         reconciler::init_metrics();
         memory::init_metrics();
-        Self { host, pool, reconciler }
+        Self { host, pool, readers, reconciler }
     }
 }
 
@@ -54,6 +61,7 @@ impl Probe for WorkerProbe {
         scrape.gauge("coppice_worker_standby_vms", help, standby.vms);
         let help = "The memory that ending the worker's standby VMs would free";
         scrape.gauge("coppice_worker_standby_memory_bytes", help, standby.memory_bytes);
+        self.readers.measure(scrape);
 
         let memory = self.host.memory.measure();
         let help = "The memory that the worker's VMs can use, within cgroup limits";

@@ -2,7 +2,6 @@
 
 pub mod cgroup;
 pub mod files;
-pub mod hold;
 pub mod info;
 pub mod jail;
 pub mod network;
@@ -10,5 +9,7 @@ pub mod oom;
 pub mod page_cache;
 pub mod process;
 pub mod programs;
+pub mod seccomp;
 pub mod spawn;
 pub mod systemd;
+pub mod tracer;

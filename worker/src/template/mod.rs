@@ -5,7 +5,6 @@
 //! from an [`assembly`].
 
 mod assembly;
-mod limiter;
 mod mask;
 mod progress;
 pub mod registries;
@@ -28,10 +27,12 @@ use tokio_stream::wrappers::UnboundedReceiverStream;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tonic::{Request, Response, Status, Streaming};
 
-use self::{limiter::BuildLimiter, progress::Progress, registries::RegistrySettings};
+use self::{progress::Progress, registries::RegistrySettings};
 use crate::{
     error::explain,
     host::Host,
+    limiter::TenantLimiter,
+    sys::info,
     vm::{
         EgressAttachment, VmDir,
         snapshot::{self, Keys, Snapshot},
@@ -56,7 +57,7 @@ pub struct Builds {
     upstream_ca: Option<PathBuf>,
     upstream_proxy: Option<UpstreamProxy>,
     registries: RegistrySettings,
-    limiter: Arc<BuildLimiter>,
+    limiter: Arc<TenantLimiter>,
     tasks: TaskTracker,
     stopping: CancellationToken,
 }
@@ -74,7 +75,7 @@ impl Builds {
             upstream_ca,
             upstream_proxy,
             registries,
-            limiter: Arc::new(BuildLimiter::for_this_host()),
+            limiter: Arc::new(TenantLimiter::new((info::cpus() / 8).max(2))),
             tasks,
             stopping,
         }

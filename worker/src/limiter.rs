@@ -1,39 +1,41 @@
-//! Limits concurrent builds. Only a few run on a worker at once, and no tenant gets more than half
-//! of those.
+//! Limits how much of one kind of work runs at once, and gives no tenant more than half of that.
 
 use std::{
     collections::HashMap,
-    num::NonZero,
     sync::{Arc, Weak},
-    thread::available_parallelism,
 };
 
 use parking_lot::Mutex;
 use tokio::sync::{AcquireError, OwnedSemaphorePermit, Semaphore};
 
-pub struct BuildLimiter {
+pub struct TenantLimiter {
     share: usize,
     all: Arc<Semaphore>,
     by_tenant: Mutex<HashMap<String, Weak<Semaphore>>>,
 }
 
-pub type BuildPermit = [OwnedSemaphorePermit; 2];
+pub type Permit = [OwnedSemaphorePermit; 2];
 
-impl BuildLimiter {
-    pub fn for_this_host() -> Self {
-        Self::new((available_parallelism().map_or(1, NonZero::get) / 8).max(2))
-    }
-
-    fn new(share: usize) -> Self {
+impl TenantLimiter {
+    /// `share` is the limit for one tenant.
+    pub fn new(share: usize) -> Self {
         Self { share, all: Arc::new(Semaphore::new(2 * share)), by_tenant: Mutex::default() }
     }
 
-    pub async fn acquire(&self, tenant: &str) -> Result<BuildPermit, AcquireError> {
+    pub async fn acquire(&self, tenant: &str) -> Result<Permit, AcquireError> {
         Ok([self.of(tenant).acquire_owned().await?, self.all.clone().acquire_owned().await?])
     }
 
     pub fn would_wait(&self, tenant: &str) -> bool {
-        self.all.available_permits() == 0 || self.of(tenant).available_permits() == 0
+        self.available() == 0 || self.of(tenant).available_permits() == 0
+    }
+
+    pub fn available(&self) -> usize {
+        self.all.available_permits()
+    }
+
+    pub fn in_use(&self) -> usize {
+        2 * self.share - self.available()
     }
 
     fn of(&self, tenant: &str) -> Arc<Semaphore> {
@@ -53,7 +55,7 @@ mod tests {
 
     #[tokio::test]
     async fn one_tenant_leaves_room_for_another() {
-        let limiter = BuildLimiter::new(1);
+        let limiter = TenantLimiter::new(1);
         let first = limiter.acquire("a").await.unwrap();
         assert_eq!(["a", "b"].map(|it| limiter.would_wait(it)), [true, false]);
         let _second = limiter.acquire("b").await.unwrap();
