@@ -25,14 +25,20 @@ impl Role {
         match service.strip_prefix("coppice.").unwrap_or_default() {
             "cluster.v1.Enrolment" => true,
             "cluster.v1.Fleet" => self == Self::Worker,
-            "cluster.v1.Builder" | "cluster.v1.Assembly" | "scheduler.v1.Raft" => {
-                self == Self::Scheduler
-            }
+            "cluster.v1.Builder"
+            | "cluster.v1.Assembly"
+            | "disks.v1.Grants"
+            | "scheduler.v1.Raft" => self == Self::Scheduler,
             "cluster.v1.Scheduler"
             | "cluster.v1.Catalog"
             | "cluster.v1.Admin"
             | "cluster.v1.Members" => self != Self::Worker,
-            "cluster.v1.Traffic" | "agent.v1.Workspace" => self == Self::Gateway,
+            "cluster.v1.Traffic"
+            | "cluster.v1.Timeline"
+            | "disks.v1.Disks"
+            | "disks.v1.DiskReader"
+            | "history.v1.History"
+            | "agent.v1.Workspace" => self == Self::Gateway,
             _ => false,
         }
     }

@@ -121,6 +121,11 @@ fn each_role_reaches_its_own_services_alone() {
         ("cluster.v1.Admin", [true, true, false]),
         ("cluster.v1.Members", [true, true, false]),
         ("agent.v1.Workspace", [false, true, false]),
+        ("disks.v1.Disks", [false, true, false]),
+        ("disks.v1.Grants", [true, false, false]),
+        ("disks.v1.DiskReader", [false, true, false]),
+        ("cluster.v1.Timeline", [false, true, false]),
+        ("history.v1.History", [false, true, false]),
         ("cluster.v1.Fleet", [false, false, true]),
         ("agent.v1.Control", [false; 3]),
     ] {
