@@ -2,6 +2,7 @@
 
 mod backups;
 mod gateways;
+mod history;
 mod loadtest;
 mod metrics;
 mod placement;
@@ -10,9 +11,12 @@ mod schedulers;
 mod shutdown;
 mod standby;
 mod starts;
+mod steps;
+mod stored_files;
 mod templates;
 mod traces;
 mod trust;
+mod undo;
 mod workers;
 
 use std::sync::Arc;
@@ -33,6 +37,7 @@ pub fn cases() -> Vec<Case> {
     let topics = [
         placement::cases(),
         backups::cases(),
+        undo::cases(),
         runbook::cases(),
         gateways::cases(),
         loadtest::cases(),
@@ -43,7 +48,10 @@ pub fn cases() -> Vec<Case> {
         workers::cases(),
         shutdown::cases(),
         standby::cases(),
+        history::cases(),
         starts::cases(),
+        stored_files::cases(),
+        steps::cases(),
         schedulers::cases(),
     ];
     let in_fleet = |mut case: Case| {
