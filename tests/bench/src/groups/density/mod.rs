@@ -28,9 +28,9 @@ use crate::{
 
 const HOST_MIB: u64 = 4096;
 const BURSTS_AT_ONCE: usize = 4;
-/// A round takes minutes in the lab, so the count stops there once it is past ten times the 12 that
-/// fit if no memory is ever returned.
-const MOST_IN_LAB: usize = 128;
+/// The lab's processor runs out long before its memory. With a little over 50 guests, their timer
+/// ticks take all of it, and it never recovers.
+const MOST_IN_LAB: usize = 40;
 
 pub async fn against_last_release(_: &Servers) -> Result<Measurement> {
     let mut host = SmallHost::start("this build", DevOptions::default().seeded()).await?;
