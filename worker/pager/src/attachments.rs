@@ -23,7 +23,7 @@ use crate::{
     files::{Content, DirEntry, Files},
     layers::{Layers, PAGE, Sealed},
     memory::Memory,
-    saved::Saved,
+    saved::SavedStateFile,
     source::Source,
     wire::{self, SavedAttachment},
 };
@@ -63,7 +63,7 @@ pub struct Attached {
 pub struct Attachments {
     pub store: Store,
     files: Arc<Files>,
-    saved: Arc<Saved>,
+    saved: Arc<SavedStateFile>,
     state: Mutex<State>,
     /// The names that are being attached, rebased, merged or detached. Each takes one change at a
     /// time.
@@ -104,7 +104,7 @@ impl Attachments {
     pub async fn recover(
         store: Store,
         files: Arc<Files>,
-        saved: Arc<Saved>,
+        saved: Arc<SavedStateFile>,
         is_upgrade: bool,
     ) -> Result<Arc<Self>> {
         let (last, (state, changing, retired)) = (saved.get(), Default::default());

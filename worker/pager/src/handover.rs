@@ -28,7 +28,7 @@ use crate::{Config, Error, Result, endpoints::Endpoints, fuse::Queue, mount, pee
 
 /// Which process this is, and why it was started: `server CAUSE`, or `holder SERVER_PID`.
 const ROLE: &str = "COPPICE_PAGER_ROLE";
-/// The numbers of the [`Shared`] descriptors, separated by spaces.
+/// The numbers of the [`SharedDescriptors`], separated by spaces.
 const DESCRIPTORS: &str = "COPPICE_PAGER_DESCRIPTORS";
 
 /// The cause of a pager's first server.
@@ -37,7 +37,7 @@ pub const FIRST_START: &str = "start";
 pub const UPGRADE: &str = "upgrade";
 
 /// What both processes hold open, so that it survives either one.
-pub struct Shared {
+pub struct SharedDescriptors {
     lock: File,
     alive: File,
     pub control: UnixListener,
@@ -49,7 +49,7 @@ pub struct Shared {
     pub queues: Vec<Queue>,
 }
 
-impl Shared {
+impl SharedDescriptors {
     /// Makes a new pager's sockets and mount, first clearing away what a dead one left.
     pub fn create(config: &Config) -> Result<Self> {
         let (endpoints, socket) = (Endpoints::of(&config.socket), &config.socket);
@@ -106,14 +106,14 @@ pub enum Role {
 }
 
 /// What a process gets from the pager's other process, if that is what started it.
-pub struct Inherited {
+pub struct HandoverFromPeer {
     pub role: Role,
-    pub shared: Shared,
+    pub shared: SharedDescriptors,
     /// A socket whose other end only the other process holds.
     pub channel: UnixStream,
 }
 
-impl Inherited {
+impl HandoverFromPeer {
     /// Call it only once.
     pub fn take() -> Result<Option<Self>> {
         let Ok(role) = env::var(ROLE) else { return Ok(None) };
@@ -123,7 +123,7 @@ impl Inherited {
                 ("holder", server) => Role::Holder { server: server.parse().ok()? },
                 _ => return None,
             };
-            let shared = Shared::inherit(&env::var(DESCRIPTORS).ok()?)?;
+            let shared = SharedDescriptors::inherit(&env::var(DESCRIPTORS).ok()?)?;
             let channel = io::stdin().as_fd().try_clone_to_owned().ok()?.into();
             Some(Some(Self { role, shared, channel }))
         };
@@ -158,7 +158,7 @@ impl Program {
         })
     }
 
-    pub fn start(&self, role: &Role, shared: &Shared) -> io::Result<Peer> {
+    pub fn start(&self, role: &Role, shared: &SharedDescriptors) -> io::Result<Peer> {
         let (name, role) = match role {
             Role::Server { cause } => ("coppice-pager-server", format!("server {cause}")),
             Role::Holder { server } => ("coppice", format!("holder {server}")),

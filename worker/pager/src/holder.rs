@@ -19,7 +19,7 @@ use prost::Message;
 use crate::{
     Config, Error, Result,
     endpoints::Endpoints,
-    handover::{FIRST_START, Program, Role, Shared, UPGRADE},
+    handover::{FIRST_START, Program, Role, SharedDescriptors, UPGRADE},
     mount,
     peer::Peer,
     wire,
@@ -35,7 +35,7 @@ const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 
 struct Holder<'a> {
-    shared: &'a Shared,
+    shared: &'a SharedDescriptors,
     /// What the last good server ran.
     program: Program,
     server: Option<Peer>,
@@ -43,7 +43,7 @@ struct Holder<'a> {
 
 /// Holds a pager until its connection to the kernel ends, and then removes its mount and files.
 /// `server` is the one that already runs, if this holder replaces another.
-pub fn run(config: &Config, shared: &Shared, server: Option<Peer>) -> Result<()> {
+pub fn run(config: &Config, shared: &SharedDescriptors, server: Option<Peer>) -> Result<()> {
     let is_replacement = server.is_some();
     let held = hold(shared, server).map_err(Error::at("hold the pager on", &config.mount));
     if is_replacement && held.is_err() {
@@ -55,7 +55,7 @@ pub fn run(config: &Config, shared: &Shared, server: Option<Peer>) -> Result<()>
     held.and(unmounted)
 }
 
-fn hold(shared: &Shared, server: Option<Peer>) -> io::Result<()> {
+fn hold(shared: &SharedDescriptors, server: Option<Peer>) -> io::Result<()> {
     disable_numa_balancing();
     let mut holder = Holder { shared, program: Program::current()?, server };
     match holder.server {
@@ -125,7 +125,7 @@ impl Holder<'_> {
     }
 }
 
-fn start(program: &Program, cause: &str, shared: &Shared) -> io::Result<Peer> {
+fn start(program: &Program, cause: &str, shared: &SharedDescriptors) -> io::Result<Peer> {
     let server = program.start(&Role::Server { cause: cause.into() }, shared)?;
     match server.wait_until_ready(READY_TIMEOUT) {
         Ok(()) => Ok(server),

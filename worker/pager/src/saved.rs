@@ -22,13 +22,13 @@ const FORMAT: u32 = 1;
 /// The room for one state. The file is sparse.
 const ROOM: u64 = 1 << 30;
 
-pub struct Saved {
+pub struct SavedStateFile {
     file: File,
     /// The current state, and its offset.
     current: Mutex<(SavedState, u64)>,
 }
 
-impl Saved {
+impl SavedStateFile {
     pub fn open(file: File) -> io::Result<Self> {
         let mut header = [0; 16];
         file.read_at(&mut header, 0)?;
@@ -75,7 +75,7 @@ mod tests {
     #[test]
     fn a_successor_reads_the_last_whole_state_unless_its_format_is_later() {
         let file = tempfile::tempfile().unwrap();
-        let reopen = || Saved::open(file.try_clone().unwrap());
+        let reopen = || SavedStateFile::open(file.try_clone().unwrap());
         for inode in 0..4 {
             let saved = reopen().unwrap();
             assert_eq!(saved.get().next_inode, inode);

@@ -32,9 +32,9 @@ use crate::{
     files::Files,
     filesystem::Filesystem,
     fuse,
-    handover::{FIRST_START, Program, Role, Shared, UPGRADE},
+    handover::{FIRST_START, Program, Role, SharedDescriptors, UPGRADE},
     mount,
-    saved::Saved,
+    saved::SavedStateFile,
     service::Service,
     wire::{MAX_REQUEST, control_server::ControlServer},
 };
@@ -52,12 +52,17 @@ static RESTARTS: Counter<1> = Counter::new(
 );
 const CAUSES: [&str; 3] = ["crash", UPGRADE, "holder"];
 
-pub async fn run(config: Config, shared: Shared, holder: UnixStream, cause: &str) -> Result<()> {
+pub async fn run(
+    config: Config,
+    shared: SharedDescriptors,
+    holder: UnixStream,
+    cause: &str,
+) -> Result<()> {
     // The FUSE threads use the descriptors until the process exits.
-    let shared: &'static Shared = Box::leak(Box::new(shared));
+    let shared: &'static SharedDescriptors = Box::leak(Box::new(shared));
     let Config { socket, mount: dir, store } = config;
     raise_open_file_limit();
-    let saved = shared.saved.try_clone().and_then(Saved::open);
+    let saved = shared.saved.try_clone().and_then(SavedStateFile::open);
     let saved = Arc::new(saved.map_err(Error::at("take over", &dir))?);
     keep_holder(shared, &holder, saved.clone()).map_err(Error::at("take over", &dir))?;
 
@@ -92,7 +97,11 @@ pub async fn run(config: Config, shared: Shared, holder: UnixStream, cause: &str
 }
 
 /// Starts a new holder whenever the last one has exited.
-fn keep_holder(shared: &'static Shared, holder: &UnixStream, saved: Arc<Saved>) -> io::Result<()> {
+fn keep_holder(
+    shared: &'static SharedDescriptors,
+    holder: &UnixStream,
+    saved: Arc<SavedStateFile>,
+) -> io::Result<()> {
     let (program, mut channel) = (Program::current()?, holder.try_clone()?);
     let watch = move || {
         loop {
@@ -112,7 +121,7 @@ fn keep_holder(shared: &'static Shared, holder: &UnixStream, saved: Arc<Saved>) 
     thread::Builder::new().name("keep-holder".into()).spawn(watch).map(drop)
 }
 
-fn count_restart(saved: &Saved, cause: &str) {
+fn count_restart(saved: &SavedStateFile, cause: &str) {
     saved.update(|state| *state.restarts.entry(cause.into()).or_default() += 1);
     RESTARTS.add([cause.to_owned()], 1);
 }
