@@ -1,21 +1,20 @@
 //! A machine as the reconciler drives it.
 
-use std::{any::Any, convert::Infallible, future::pending, sync::Arc, time::Duration};
+use std::{convert::Infallible, future::pending, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
 use coppice_proto::{
     Code, UploadId,
-    cluster::{Assignment, AssignmentUpdate, Heartbeat, Key, PoolSpec},
+    agent::Exit,
+    cluster::{Assignment, AssignmentUpdate, Heartbeat, Key, PoolSpec, Step},
 };
 use coppice_simulated_workers::SnapshotStore;
-use coppice_worker::reconciler::{
-    HostBackend, PlacementId, RunningVm, Shortage, StandbyVm, Upload, VmSlot,
-};
+use coppice_worker::reconciler::{HostBackend, PlacementId, RunningVm, Shortage, Upload, VmSlot};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use super::{Host, Hosts, Lines, Vm, VmDir, running_vm::VmHandle, standby::SimulatedStandby};
+use super::{Host, Hosts, Lines, Vm, VmDir, running_vm::VmHandle, standby};
 use crate::{
     history::{CoveragePoint, cover, note},
     plant::PlantedBug,
@@ -177,6 +176,14 @@ struct SimulatedSlot {
     assignments: watch::Receiver<Assignment>,
 }
 
+impl SimulatedSlot {
+    fn dir<T>(&self, work: impl FnOnce(&mut VmDir) -> T) -> Result<T> {
+        let placement = PlacementId::of(&self.assignments.borrow());
+        let outcome = self.backend.host(|host| host.dirs.get_mut(placement.as_str()).map(work));
+        outcome.context("its folder is gone")
+    }
+}
+
 #[tonic::async_trait]
 impl VmSlot for SimulatedSlot {
     async fn start(&self, assignment: &Assignment) -> Result<Box<dyn RunningVm>> {
@@ -186,7 +193,7 @@ impl VmSlot for SimulatedSlot {
             bail!(Code::NoCapacity.because("its host is short of memory"));
         }
         let (sandbox, epoch) = (assignment.sandbox.clone(), assignment.epoch);
-        let dir = VmDir { sandbox, epoch, layers: Lines::new(), vm: None };
+        let dir = VmDir { sandbox, epoch, ..VmDir::default() };
         backend.host(|host| host.dirs.insert(name.clone(), dir));
         sleep_random(40..=300).await;
         backend.maybe_fail()?;
@@ -228,10 +235,9 @@ impl VmSlot for SimulatedSlot {
         Ok(Box::new(handle))
     }
 
-    async fn claim(&self, standby: Box<dyn StandbyVm>) -> Result<Box<dyn RunningVm>> {
-        let standby = (standby as Box<dyn Any + Send>).downcast::<SimulatedStandby>();
+    async fn claim(&self) -> Result<Box<dyn RunningVm>> {
         let assignment = self.assignments.borrow().clone();
-        standby.ok().context("it is another backend's")?.wake(&assignment).await?;
+        standby::wake(&self.backend, &assignment).await?;
         Ok(Box::new(VmHandle::attach(&self.backend, &assignment)?))
     }
 
@@ -250,6 +256,36 @@ impl VmSlot for SimulatedSlot {
         let layers = self.backend.host(layers).context("its folder is gone")?;
         cover(CoveragePoint::DiskSalvaged);
         Ok(self.backend.upload(assignment, upload.as_str(), layers, None))
+    }
+
+    async fn follow_head(&self, assignment: &Assignment, holds: Option<u64>) -> Result<()> {
+        let head = assignment.head.clone().context("its assignment names no images")?;
+        let base = self.backend.load(&head.disk, &assignment.keys).await?;
+        sleep_random(1..=20).await;
+        self.dir(|dir| {
+            if let Some(vm) = &mut dir.vm {
+                vm.rebase(head, base);
+            }
+            dir.drop_through(holds.unwrap_or(0));
+        })
+    }
+
+    async fn store_steps(&self, steps: Vec<Step>) -> Result<()> {
+        sleep_random(1..=5).await;
+        self.dir(|dir| dir.steps = steps)
+    }
+
+    fn append_step(&self, step: Step) -> Result<()> {
+        self.dir(|dir| dir.steps.push(step))
+    }
+
+    fn stored_steps(&self) -> Vec<Step> {
+        self.dir(|dir| dir.steps.clone()).unwrap_or_default()
+    }
+
+    /// A command ends with the call that carries it.
+    async fn wait_for_command(&self, _: &str) -> Exit {
+        Exit { code: Some(0), ..Exit::default() }
     }
 
     async fn enforce_access(&self, enforced: &watch::Sender<u64>) -> Infallible {

@@ -5,6 +5,7 @@
 
 mod backend;
 mod fence;
+mod local_capture;
 mod running_vm;
 mod standby;
 
@@ -13,7 +14,7 @@ use std::{
     time::Duration,
 };
 
-use coppice_proto::cluster::{Images, Key};
+use coppice_proto::cluster::{Images, Key, Step};
 use parking_lot::Mutex;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
@@ -50,12 +51,47 @@ struct Host {
     last_standby: BTreeMap<String, Lines>,
 }
 
+#[derive(Default)]
 struct VmDir {
     sandbox: String,
     epoch: u64,
     /// Written to the disk since its base.
     layers: Lines,
+    /// What each of a timeline's captures added to `layers` and to the VM's `dirty`, by position.
+    sealed: BTreeMap<u64, SealedLayer>,
+    last_position: u64,
+    /// The steps that a timeline has stored for the worker's next process.
+    steps: Vec<Step>,
     vm: Option<Vm>,
+}
+
+struct SealedLayer {
+    disk: Lines,
+    memory: Lines,
+}
+
+impl VmDir {
+    /// Returns the position of a new capture.
+    fn seal(&mut self) -> Option<u64> {
+        let mut new =
+            SealedLayer { disk: self.layers.clone(), memory: self.vm.as_ref()?.dirty.clone() };
+        for earlier in self.sealed.values() {
+            (new.disk, new.memory) = (&new.disk - &earlier.disk, &new.memory - &earlier.memory);
+        }
+        self.last_position += 1;
+        self.sealed.insert(self.last_position, new);
+        Some(self.last_position)
+    }
+
+    /// A dead VM's disk keeps its layers.
+    fn drop_through(&mut self, position: u64) {
+        for (_, dropped) in self.sealed.extract_if(..=position, |_, _| true) {
+            if let Some(vm) = &mut self.vm {
+                (self.layers, vm.dirty) =
+                    (&self.layers - &dropped.disk, &vm.dirty - &dropped.memory);
+            }
+        }
+    }
 }
 
 struct Vm {
@@ -92,7 +128,7 @@ impl Hosts {
     /// Ends its VMs and its fence, and keeps its disk.
     pub fn lose_power(&self, name: &str) {
         self.with(name, |host| {
-            host.dirs.values_mut().for_each(|dir| dir.vm = None);
+            host.dirs.values_mut().for_each(|dir| (dir.vm, dir.steps) = (None, Vec::new()));
             host.fence.reboot();
         });
     }

@@ -1,6 +1,6 @@
 //! A live VM, and the two calls that its agent knows.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use coppice_mesh::Link;
@@ -9,14 +9,17 @@ use coppice_proto::{
     cluster::{Assignment, Reason},
 };
 use coppice_worker::reconciler::{
-    Activity, ExitCause, GuestHealth, PlacementId, RunningVm, StandbyVm, Upload,
+    Activity, CaptureKind, ExitCause, GuestHealth, LocalCapture, PendingCapture, PlacementId,
+    RunningVm, StandbyVm, Upload,
 };
 use http::{Request, Response};
 use tokio_util::sync::CancellationToken;
 use tonic::{Status, body::Body};
 use tower::service_fn;
 
-use super::{Lines, SimulatedBackend, Vm, standby::SimulatedStandby};
+use super::{
+    Lines, SimulatedBackend, Vm, local_capture::SimulatedCapture, standby::SimulatedStandby,
+};
 use crate::{
     history::{CoveragePoint, cover, note, require},
     random::sleep_random,
@@ -138,6 +141,20 @@ impl RunningVm for VmHandle {
         self.set_aside = self.vm(|vm, layers| (layers.clone(), vm.dirty.clone()))?;
         let (disk, memory) = self.set_aside.clone();
         Ok(self.backend.upload(assignment, upload.as_str(), disk, Some(memory)))
+    }
+
+    async fn capture_locally(&mut self, _: CaptureKind) -> Result<PendingCapture> {
+        self.pause().await?;
+        sleep_random(1..=50).await;
+        self.set_aside = self.vm(|vm, layers| (layers.clone(), vm.dirty.clone()))?;
+        let (backend, placement) = (self.backend.clone(), self.placement.clone());
+        let position = backend.host(|host| host.dirs.get_mut(&placement)?.seal());
+        let position = position.context("its VM has ended")?;
+        Ok(Box::pin(async move {
+            sleep_random(1..=20).await;
+            backend.maybe_fail()?;
+            Ok(Arc::new(SimulatedCapture { backend, placement, position }) as Arc<dyn LocalCapture>)
+        }))
     }
 
     async fn commit_capture(&mut self, assignment: &Assignment) -> Result<()> {

@@ -41,10 +41,10 @@ pub use client::Pager;
 use coppice_storage::StoreConfig;
 pub use error::{Error, Result};
 use futures::future::BoxFuture;
-pub use layers::{Sealed, changes, changes_with};
+pub use layers::{Sealed, changes, changes_between};
 
 use self::{
-    handover::{Inherited, Role, Shared},
+    handover::{HandoverFromPeer, Role, SharedDescriptors},
     peer::Peer,
 };
 
@@ -64,8 +64,9 @@ pub struct Config {
 pub fn serve(config: Config) -> BoxFuture<'static, Result<()>> {
     // Boxed, the future is compiled here and not in the crate that awaits it.
     Box::pin(async move {
-        let Some(Inherited { role, shared, channel }) = Inherited::take()? else {
-            return hold(move || holder::run(&config, &Shared::create(&config)?, None)).await;
+        let Some(HandoverFromPeer { role, shared, channel }) = HandoverFromPeer::take()? else {
+            return hold(move || holder::run(&config, &SharedDescriptors::create(&config)?, None))
+                .await;
         };
         // The kernel has named the process after the descriptor that it was started from.
         _ = nix::sys::prctl::set_name(c"coppice");

@@ -1,6 +1,7 @@
 //! Implements the reconciler's traits with real VMs. The simulation has its own implementations.
 
 mod fence;
+mod local_capture;
 mod running_vm;
 mod slot;
 mod standby;
@@ -12,8 +13,9 @@ use async_trait::async_trait;
 use coppice_proto::cluster::{Assignment, AssignmentUpdate, Heartbeat};
 use tokio::sync::watch;
 
-use self::slot::HostVmSlot;
+use self::{slot::HostVmSlot, standby::HandedOver};
 use crate::{
+    history::Histories,
     host::{Host, data_dir, hardware, memory::Pressure},
     pool::Pool,
     reconciler::{HostBackend, PlacementId, Shortage, VmSlot},
@@ -22,11 +24,17 @@ use crate::{
 };
 
 pub struct LinuxBackend {
-    pub host: Arc<Host>,
-    pub pool: Arc<Pool>,
+    host: Arc<Host>,
+    pool: Arc<Pool>,
+    histories: Arc<Histories>,
+    handed_over: Arc<HandedOver>,
 }
 
 impl LinuxBackend {
+    pub fn new(host: Arc<Host>, pool: Arc<Pool>, histories: Arc<Histories>) -> Self {
+        Self { host, pool, histories, handed_over: Arc::default() }
+    }
+
     fn dir(&self, placement: &PlacementId) -> VmDir {
         VmDir::new(&self.host.vms, placement.to_string())
     }
@@ -96,7 +104,7 @@ impl HostBackend for LinuxBackend {
     }
 
     fn vm_slot(self: Arc<Self>, assignments: watch::Receiver<Assignment>) -> Arc<dyn VmSlot> {
-        Arc::new(HostVmSlot::new(self.host.clone(), self.pool.clone(), assignments))
+        Arc::new(HostVmSlot::new(&self, assignments))
     }
 
     fn placements(&self) -> Result<Vec<PlacementId>> {
@@ -129,6 +137,8 @@ impl HostBackend for LinuxBackend {
     async fn discard(&self, placement: &PlacementId) {
         // A suspend is answered before this, and its caller may count on the memory for a start.
         let _ending = self.host.memory.mark_ending();
+        drop(self.handed_over.take(placement));
         self.dir(placement).discard(&self.host).await;
+        self.histories.discard(placement).await;
     }
 }

@@ -1,19 +1,25 @@
 //! A placement's resources on this host: its directory and its egress attachment.
 
-use std::{any::Any, convert::Infallible, sync::Arc};
+use std::{convert::Infallible, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
-use coppice_proto::{UploadId, cluster::Assignment};
+use coppice_pager::Sealed;
+use coppice_proto::{
+    UploadId,
+    agent::Exit,
+    cluster::{Assignment, Step},
+};
 use tokio::sync::watch;
 
-use super::standby::HostStandby;
+use super::{LinuxBackend, running_vm::HostVm, standby::HandedOver};
 use crate::{
+    history::Recorder,
     host::Host,
     pool::Pool,
-    reconciler::{PlacementId, RunningVm, StandbyVm, Upload, VmSlot},
+    reconciler::{PlacementId, RunningVm, Upload, VmSlot},
     vm::{
-        EgressAttachment, Identity, RESPONSE_TIMEOUT, Vm, VmDir,
+        DiskDiff, EgressAttachment, Identity, RESPONSE_TIMEOUT, Vm, VmDir,
         snapshot::{Diff, Keys, Snapshot},
     },
 };
@@ -23,10 +29,14 @@ pub struct HostVmSlot {
     pool: Arc<Pool>,
     id: Identity,
     egress: EgressAttachment,
+    history: Arc<Recorder>,
+    handed_over: Arc<HandedOver>,
 }
 
 impl HostVmSlot {
-    pub fn new(host: Arc<Host>, pool: Arc<Pool>, assignments: watch::Receiver<Assignment>) -> Self {
+    pub fn new(backend: &LinuxBackend, assignments: watch::Receiver<Assignment>) -> Self {
+        let (host, pool) = (backend.host.clone(), backend.pool.clone());
+        let history = backend.histories.open(assignments.clone());
         let assignment = assignments.borrow().clone();
         let dir = VmDir::new(&host.vms, PlacementId::of(&assignment).to_string());
         let egress = EgressAttachment::new(&host, dir.name(), assignments);
@@ -35,11 +45,21 @@ impl HostVmSlot {
             hostname: assignment.sandbox,
             size: assignment.size.unwrap_or_default(),
         };
-        Self { host, pool, id, egress }
+        Self { host, pool, id, egress, history, handed_over: backend.handed_over.clone() }
+    }
+
+    /// Begins to record the history of a VM that is now this placement's.
+    fn attach(&self, vm: Vm) -> Box<dyn RunningVm> {
+        self.history.attach(&vm);
+        Box::new(HostVm {
+            vm,
+            history: self.history.clone(),
+            handed_over: self.handed_over.clone(),
+        })
     }
 
     async fn take_or_restore(&self, assignment: &Assignment) -> Result<Vm> {
-        let Self { host, pool, id, egress } = self;
+        let Self { host, pool, id, egress, .. } = self;
         if let Some(mut vm) = pool.take(assignment, &id.dir)? {
             let assigned = vm.assign_to(id.clone(), egress).await;
             ensure!(!host.fence.has_killed(&id.dir.placement()).await, "its lease has ended");
@@ -81,24 +101,46 @@ impl VmSlot for HostVmSlot {
             // Releasing the placement would also remove this, but only once a leader is reachable.
             _ = self.clear().await;
         }
-        Ok(Box::new(started?))
+        Ok(self.attach(started?))
     }
 
-    async fn claim(&self, standby: Box<dyn StandbyVm>) -> Result<Box<dyn RunningVm>> {
-        let standby = (standby as Box<dyn Any + Send>).downcast::<HostStandby>();
-        let mut vm = standby.ok().context("it is another backend's")?.into_vm();
+    async fn claim(&self) -> Result<Box<dyn RunningVm>> {
+        let vm = self.handed_over.take(&self.id.dir.placement());
+        let mut vm = vm.context("no VM was handed over to it")?;
         vm.wake_as(self.id.clone(), &self.egress).await?;
-        Ok(vm)
+        Ok(self.attach(vm))
     }
 
     async fn adopt(&self, _: &Assignment) -> Result<Box<dyn RunningVm>> {
-        Ok(Box::new(Vm::adopt(&self.host, self.id.clone(), &self.egress).await?))
+        Ok(self.attach(Vm::adopt(&self.host, self.id.clone(), &self.egress).await?))
     }
 
-    fn capture_disk(&self, assignment: &Assignment, upload: &UploadId) -> Result<Upload> {
-        let (head, diff) = (Snapshot::head_of(assignment)?, Diff::of_disk(self.id.dir.layers()));
-        let upload = Keys::decode(&assignment.keys)?.upload(&self.host.store, upload)?;
-        Ok(Box::pin(async move { diff.upload(&head, upload).await }))
+    fn capture_disk(&self, assignment: &Assignment, id: &UploadId) -> Result<Upload> {
+        let head = Snapshot::head_of(assignment)?;
+        let diff = Diff::of_disk(DiskDiff::of_dead_vm(self.id.dir.layers()));
+        let upload = Keys::decode(&assignment.keys)?.upload(&self.host.store, id)?;
+        let upload = async move { diff.upload(&head, upload).await };
+        Ok(Box::pin(self.history.clone().stored_with(id.clone(), upload)))
+    }
+
+    async fn follow_head(&self, assignment: &Assignment, holds: Option<u64>) -> Result<()> {
+        self.id.dir.follow_head(&self.host, assignment, holds.map(Sealed::from_number)).await
+    }
+
+    async fn store_steps(&self, steps: Vec<Step>) -> Result<()> {
+        self.id.dir.store_steps(steps).await
+    }
+
+    fn append_step(&self, step: Step) -> Result<()> {
+        self.id.dir.append_step(step)
+    }
+
+    fn stored_steps(&self) -> Vec<Step> {
+        self.id.dir.steps()
+    }
+
+    async fn wait_for_command(&self, command: &str) -> Exit {
+        self.history.wait_for_end(command).await
     }
 
     async fn enforce_access(&self, enforced: &watch::Sender<u64>) -> Infallible {
@@ -106,6 +148,8 @@ impl VmSlot for HostVmSlot {
     }
 
     async fn disconnect(&self) {
+        // The history takes the last of the network log from the gateway.
+        self.history.detach().await;
         self.egress.disconnect().await;
     }
 }

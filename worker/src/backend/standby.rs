@@ -1,7 +1,10 @@
 //! A standby VM as the reconciler sees it.
 
+use std::{collections::BTreeMap, sync::Arc};
+
 use anyhow::{Result, ensure};
 use async_trait::async_trait;
+use parking_lot::Mutex;
 
 use crate::{
     host::memory::{Memory, Reclaimable},
@@ -15,29 +18,37 @@ pub fn has_room(memory: Memory) -> bool {
     memory.free_mib >= (memory.total_mib / 4).max(memory.reserve_mib() * 2)
 }
 
+/// The standby VMs that later placements have been given, and have yet to claim.
+#[derive(Default)]
+pub struct HandedOver(Mutex<BTreeMap<PlacementId, Vm>>);
+
+impl HandedOver {
+    pub fn take(&self, placement: &PlacementId) -> Option<Vm> {
+        self.0.lock().remove(placement)
+    }
+}
+
 pub struct HostStandby {
-    vm: Box<Vm>,
-    /// Absent once the VM is handed over, since the worker can then no longer drop it.
-    reclaimable: Option<Reclaimable>,
+    vm: Vm,
+    /// It ends at the hand-over, since the worker can then no longer drop the VM.
+    _reclaimable: Reclaimable,
+    handed_over: Arc<HandedOver>,
 }
 
 impl HostStandby {
     /// Takes a VM whose last capture has been committed.
-    pub fn new(vm: Box<Vm>, reclaimable: Reclaimable) -> Result<Self> {
+    pub fn new(vm: Vm, reclaimable: Reclaimable, handed_over: Arc<HandedOver>) -> Result<Self> {
         ensure!(vm.dir().last_disk_write().is_none(), "its disk has changed since its snapshot");
-        Ok(Self { vm, reclaimable: Some(reclaimable) })
-    }
-
-    pub fn into_vm(self) -> Box<Vm> {
-        self.vm
+        Ok(Self { vm, _reclaimable: reclaimable, handed_over })
     }
 }
 
 #[async_trait]
 impl StandbyVm for HostStandby {
-    fn hand_over(&mut self, to: &PlacementId) -> Result<()> {
-        self.vm.dir().hand_over(to)?;
-        drop(self.reclaimable.take());
+    fn hand_over(self: Box<Self>, to: &PlacementId) -> Result<()> {
+        let Self { vm, handed_over, .. } = *self;
+        vm.dir().hand_over(to)?;
+        handed_over.0.lock().insert(to.clone(), vm);
         Ok(())
     }
 

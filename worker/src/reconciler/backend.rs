@@ -1,14 +1,15 @@
 //! The traits through which the reconciler acts. The VMs and files behind them outlive the worker's
 //! process, so dropping a trait object changes nothing.
 
-use std::{any::Any, convert::Infallible, sync::Arc, time::Duration};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use async_trait::async_trait;
 use coppice_mesh::Link;
 use coppice_proto::{
     Error, UploadId,
-    cluster::{Assignment, AssignmentUpdate, Captured, Heartbeat, Reason},
+    agent::Exit,
+    cluster::{Assignment, AssignmentUpdate, Captured, Heartbeat, Images, Reason, Step},
 };
 use futures::future::BoxFuture;
 use tokio::sync::watch;
@@ -17,6 +18,9 @@ use crate::placement::PlacementId;
 
 /// Uploads a snapshot. When the future succeeds, the snapshot is durable.
 pub type Upload = BoxFuture<'static, Result<Captured>>;
+
+/// Finishes a local capture, while the guest may run. The VM's next capture must wait for it.
+pub type PendingCapture = BoxFuture<'static, Result<Arc<dyn LocalCapture>>>;
 
 #[async_trait]
 pub trait HostBackend: Send + Sync {
@@ -104,15 +108,32 @@ pub trait VmSlot: Send + Sync {
     /// fence has killed the placement.
     async fn start(&self, assignment: &Assignment) -> Result<Box<dyn RunningVm>>;
 
-    /// Runs a standby VM that was handed over to this placement, so that its guest sees a restore.
+    /// Runs the standby VM that was handed over to this placement, so that its guest sees a restore.
     /// Fails if the fence has killed the placement. After a failure, [`Self::start`] still works.
-    async fn claim(&self, standby: Box<dyn StandbyVm>) -> Result<Box<dyn RunningVm>>;
+    async fn claim(&self) -> Result<Box<dyn RunningVm>>;
 
     /// Takes over the VM that an earlier process left, running or paused.
     async fn adopt(&self, assignment: &Assignment) -> Result<Box<dyn RunningVm>>;
 
     /// Snapshots the disk that a dead VM left, as a diff on `assignment.head`.
     fn capture_disk(&self, assignment: &Assignment, upload: &UploadId) -> Result<Upload>;
+
+    /// Has the VM's disk read from `assignment.head`, and from no earlier snapshot. If that head is
+    /// the upload of a [`LocalCapture`], `holds` is its position, and the local copies of it and of
+    /// all earlier ones are dropped. A VM that has ended is no error.
+    async fn follow_head(&self, assignment: &Assignment, holds: Option<u64>) -> Result<()>;
+
+    /// Keeps uncommitted steps for the worker's next process. They need not survive a power cut.
+    async fn store_steps(&self, steps: Vec<Step>) -> Result<()>;
+
+    /// Adds to those steps. It is quick enough to be on a command's path.
+    fn append_step(&self, step: Step) -> Result<()>;
+
+    /// What was last stored, and then what was appended.
+    fn stored_steps(&self) -> Vec<Step>;
+
+    /// Waits for a command that an earlier placement or process began.
+    async fn wait_for_command(&self, command: &str) -> Exit;
 
     /// Applies each change of network policy and secrets, and sends its revision once it is in
     /// force.
@@ -136,6 +157,10 @@ pub trait RunningVm: Send + Sync {
     /// Pauses the guest and copies out all that has changed since [`Self::commit_capture`]. The
     /// upload stores that as a diff on `assignment.head`. The guest may be resumed at once.
     async fn capture(&mut self, assignment: &Assignment, upload: &UploadId) -> Result<Upload>;
+
+    /// Pauses the guest and copies out what has changed, apart from earlier copies. The guest may
+    /// be resumed at once. Whether or not this succeeds, a later capture lacks nothing.
+    async fn capture_locally(&mut self, kind: CaptureKind) -> Result<PendingCapture>;
 
     /// Drops the local copy of the last capture, which has been committed as `assignment.head`.
     async fn commit_capture(&mut self, assignment: &Assignment) -> Result<()>;
@@ -165,12 +190,49 @@ pub trait RunningVm: Send + Sync {
     async fn exit_reason(&self) -> Reason;
 }
 
+/// What a local capture is for, which decides how long it may take.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CaptureKind {
+    /// It spends no time on keeping freed memory and deleted files out of the snapshot.
+    ShortStep,
+    /// It follows a command that ran long enough to have freed a lot.
+    LongStep,
+    /// Unlike a step's, it goes ahead even if the guest does not respond.
+    Operation,
+}
+
+/// A VM as it was at one moment, kept on its machine until [`VmSlot::follow_head`] drops it. It
+/// outlasts the VM.
+#[async_trait]
+pub trait LocalCapture: Send + Sync {
+    /// It is higher than that of any earlier capture of the VM, by this process or another.
+    fn position(&self) -> u64;
+
+    /// How much it adds to the machine's disk.
+    fn bytes(&self) -> u64;
+
+    /// Stores it as a snapshot, which is durable when this succeeds. It may be repeated.
+    async fn upload(&self, request: UploadRequest<'_>) -> Result<Captured>;
+}
+
+#[derive(Clone, Copy)]
+pub struct UploadRequest<'a> {
+    /// Its head must be no later than the capture.
+    pub assignment: &'a Assignment,
+    pub id: &'a UploadId,
+    /// The position and the upload of an earlier capture, on which this one is stored as a diff.
+    /// Without it, all local changes up to this capture are laid over the head.
+    pub previous: Option<(u64, &'a Images)>,
+    /// Whether to store the sandbox's history too.
+    pub with_history: bool,
+}
+
 /// A paused VM that is exactly its last snapshot. Only its own backend's [`VmSlot::claim`] runs it.
 #[async_trait]
-pub trait StandbyVm: Any + Send + Sync {
+pub trait StandbyVm: Send + Sync {
     /// Makes the VM that of a later placement, in one step that no crash can leave half done. The
     /// earlier placement then no longer exists, and must not be discarded.
-    fn hand_over(&mut self, to: &PlacementId) -> Result<()>;
+    fn hand_over(self: Box<Self>, to: &PlacementId) -> Result<()>;
 
     async fn ended(&self);
 }

@@ -43,8 +43,19 @@ static STANDBY_HITS: Counter<0> =
     Counter::new("coppice_worker_standby_hits", "Resumes that a standby VM served", []);
 static STANDBY_DROPS: Counter<1> =
     Counter::new("coppice_worker_standby_drops", "Standby VMs that were ended unused", ["reason"]);
+static STEPS: Counter<1> = Counter::new(
+    "coppice_worker_steps",
+    "Steps that have ended and been committed or forgotten, by whether both snapshots were saved",
+    ["outcome"],
+);
+static STEP_CAPTURES: Histogram<0> = Histogram::new(
+    "coppice_worker_step_capture_duration_seconds",
+    "How long the capture of a step holds back the sandbox's next command",
+    [],
+);
 
 pub fn init_metrics() {
+    ["saved", "unsaved"].into_iter().for_each(|outcome| STEPS.add([outcome], 0));
     STANDBYS_KEPT.add([""; 0], 0);
     STANDBY_HITS.add([""; 0], 0);
     DropReason::ALL.into_iter().for_each(|reason| STANDBY_DROPS.add([reason.name()], 0));
@@ -60,6 +71,14 @@ pub fn init_metrics() {
 
 pub fn record_adoption(survived: bool) {
     ADOPTIONS.add([if survived { "ok" } else { "lost" }], 1);
+}
+
+pub fn record_step(is_saved: bool) {
+    STEPS.add([if is_saved { "saved" } else { "unsaved" }], 1);
+}
+
+pub fn record_step_capture(took: Duration) {
+    STEP_CAPTURES.observe([""; 0], took);
 }
 
 pub fn record_standby_kept() {

@@ -6,10 +6,13 @@ mod backend;
 mod backoff;
 mod context;
 mod eviction;
+#[cfg(test)]
+mod fakes;
 mod lease;
 mod metrics;
 mod pressure;
 mod reclaim;
+mod record;
 mod reporter;
 mod sandbox;
 mod shutdown;
@@ -17,6 +20,7 @@ mod standby;
 mod table;
 #[cfg(test)]
 mod tests;
+mod timeline;
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
@@ -33,7 +37,8 @@ use tonic::Status;
 pub(crate) use self::sandbox::RequestGate;
 pub use self::{
     backend::{
-        Activity, Fence, GuestHealth, HostBackend, RunningVm, Shortage, StandbyVm, Upload, VmSlot,
+        Activity, CaptureKind, Fence, GuestHealth, HostBackend, LocalCapture, PendingCapture,
+        RunningVm, Shortage, StandbyVm, Upload, UploadRequest, VmSlot,
     },
     lease::Revoked,
     metrics::init_metrics,
@@ -41,6 +46,7 @@ pub use self::{
     shutdown::ShutdownLimits,
     standby::StandbyUsage,
     table::SandboxCounts,
+    timeline::{ChangeGuard, RunningStep, Timeline},
 };
 use self::{context::Context, pressure::MemoryEvictor, shutdown::Shutdown, table::SandboxTable};
 pub use crate::{error::ExitCause, placement::PlacementId};
@@ -102,6 +108,11 @@ impl Reconciler {
     /// As [`Self::enter`], for a call that must not keep the sandbox awake.
     pub fn enter_passive(&self, call: &Call) -> coppice_proto::Result<(RequestGuard, Link)> {
         self.table.gate(call)?.enter_passive()
+    }
+
+    /// The timeline of the placement that `call` is meant for, if it has one.
+    pub fn timeline(&self, call: &Call) -> coppice_proto::Result<Option<Arc<Timeline>>> {
+        self.table.timeline(call)
     }
 
     /// The placement that `call` is meant for.

@@ -19,8 +19,9 @@ use tokio_util::sync::CancellationToken;
 use super::{
     context::Context,
     eviction::Candidate,
-    sandbox::{self, Handle, Removal, RequestGate},
+    sandbox::{self, Handle, RemovalProgress, RequestGate},
     standby::{Claim, DropReason, StandbyHandle},
+    timeline::Timeline,
 };
 use crate::placement::PlacementId;
 
@@ -36,7 +37,7 @@ struct Inner {
     /// No sandbox is both here and in `sandboxes`.
     standbys: BTreeMap<SandboxId, StandbyHandle>,
     /// The placements that are being removed, or are handing their VM over.
-    removing: Vec<Removal>,
+    removing: Vec<RemovalProgress>,
     tasks: JoinSet<()>,
     /// A leader has sent the complete list of this worker's sandboxes.
     has_all_assignments: bool,
@@ -84,7 +85,7 @@ impl Inner {
             return None;
         }
         let standby = self.standbys.remove(id)?;
-        self.removing.push(Removal { hands_over: true, ..standby.removal.clone() });
+        self.removing.push(RemovalProgress { hands_over: true, ..standby.removal.clone() });
         Some(standby.hand_over(start))
     }
 }
@@ -208,7 +209,7 @@ impl SandboxTable {
         let wanted: BTreeSet<_> = kept.chain(assignments.iter().map(PlacementId::of)).collect();
         for placement in self.context.backend.placements()? {
             if !wanted.contains(&placement) {
-                let (context, removal) = (self.context.clone(), Removal::of(placement));
+                let (context, removal) = (self.context.clone(), RemovalProgress::of(placement));
                 inner.removing.push(removal.clone());
                 inner.tasks.spawn(async move {
                     sandbox::remove(&context, &removal.placement).await;
@@ -247,6 +248,10 @@ impl SandboxTable {
 
     pub fn gate(&self, call: &Call) -> coppice_proto::Result<Arc<RequestGate>> {
         self.find(call, Handle::gate)
+    }
+
+    pub fn timeline(&self, call: &Call) -> coppice_proto::Result<Option<Arc<Timeline>>> {
+        self.find(call, Handle::timeline)
     }
 
     pub fn placement(&self, call: &Call) -> coppice_proto::Result<PlacementId> {

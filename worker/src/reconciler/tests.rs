@@ -4,11 +4,12 @@
 use std::{future::pending, time::Duration};
 
 use async_trait::async_trait;
-use coppice_mesh::Dialer;
 use coppice_proto::{
     UploadId,
+    agent::Exit,
     cluster::{
-        Assignment, AssignmentUpdate, Empty, Heartbeat, Images, Operation, State, operation::Kind,
+        Assignment, AssignmentUpdate, Empty, Heartbeat, Images, Operation, State, Step,
+        operation::Kind,
     },
 };
 use tokio::sync::{mpsc, watch};
@@ -86,7 +87,7 @@ impl VmSlot for Fake {
         pending().await
     }
 
-    async fn claim(&self, _: Box<dyn StandbyVm>) -> Result<Box<dyn RunningVm>> {
+    async fn claim(&self) -> Result<Box<dyn RunningVm>> {
         bail!("it has no VM")
     }
 
@@ -98,34 +99,31 @@ impl VmSlot for Fake {
         bail!("it has no disk")
     }
 
+    async fn follow_head(&self, _: &Assignment, _: Option<u64>) -> Result<()> {
+        bail!("it has no timeline")
+    }
+
+    async fn store_steps(&self, _: Vec<Step>) -> Result<()> {
+        bail!("it has no timeline")
+    }
+
+    fn append_step(&self, _: Step) -> Result<()> {
+        bail!("it has no timeline")
+    }
+
+    fn stored_steps(&self) -> Vec<Step> {
+        Vec::new()
+    }
+
+    async fn wait_for_command(&self, _: &str) -> Exit {
+        pending().await
+    }
+
     async fn enforce_access(&self, _: &watch::Sender<u64>) -> Infallible {
         pending().await
     }
 
     async fn disconnect(&self) {}
-}
-
-#[async_trait]
-impl Fence for Fake {
-    fn now(&self) -> Duration {
-        Duration::ZERO
-    }
-
-    async fn extend(&self, _: Duration) -> Result<()> {
-        Ok(())
-    }
-
-    async fn register(&self, _: &PlacementId) -> Result<()> {
-        Ok(())
-    }
-
-    async fn unregister(&self, _: &PlacementId) -> Result<()> {
-        Ok(())
-    }
-
-    async fn has_killed(&self, _: &PlacementId) -> bool {
-        false
-    }
 }
 
 /// A reconciler that no scheduler ever answers.
@@ -140,20 +138,7 @@ fn reconciler_with(
     let (steps, taken) = mpsc::unbounded_channel();
     let left_by_a_crash = left_by_a_crash.iter().copied().map(PlacementId::from_name).collect();
     let fake = Arc::new(Fake { steps, left_by_a_crash, shortage });
-    let dialer = Dialer::new(|_, _| Ok(Link::new(tower::service_fn(|_| pending()))));
-    let schedulers = Schedulers::new(&dialer, &["silent"]).unwrap();
-    let (backend, fence) = (fake.clone(), fake);
-    (
-        Reconciler::new(ReconcilerConfig {
-            schedulers,
-            info: WorkerInfo::default(),
-            backend,
-            fence,
-            seed: 0,
-            standby_for: Duration::ZERO,
-        }),
-        taken,
-    )
+    (fakes::reconciler(fake, fakes::silent_link(), Duration::ZERO), taken)
 }
 
 fn start(epoch: u64, failover: bool) -> AssignmentUpdate {

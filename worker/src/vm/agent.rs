@@ -142,10 +142,12 @@ impl Agent {
         self.control().activate(request).await.map(drop).map_err(agent_error)
     }
 
-    /// Has the guest flush its disk, for at most `limit`.
-    pub async fn sync(&self, limit: Duration) -> Result<SyncReply> {
+    /// Has the guest flush its disk, for at most `limit`. With `zero_freed` it first zeroes the
+    /// memory that it has freed.
+    pub async fn sync(&self, limit: Duration, zero_freed: bool) -> Result<SyncReply> {
         let timeout_ms = limit.as_millis().try_into()?;
-        let request = SyncRequest { timeout_ms, only_api_changes: false };
+        let request =
+            SyncRequest { timeout_ms, only_api_changes: false, skip_zeroing: !zero_freed };
         Ok(self.control().sync(request).await.map_err(agent_error)?.into_inner())
     }
 

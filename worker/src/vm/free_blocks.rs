@@ -44,10 +44,18 @@ impl FreeBlocks {
         list.await.inspect_err(|error| tracing::warn!("listing free blocks: {error:#}")).ok()
     }
 
-    /// The changes in `layers` up to `through`, which is a later seal, with the zeros in their
+    /// The changes in `layers` between an earlier seal and a later one, with the zeros in their
     /// place among them.
-    pub fn among_changes(self, layers: &Path, through: Option<Sealed>) -> io::Result<Vec<Change>> {
-        coppice_pager::changes_with(layers, through, self.after, Change::zeros(self.ranges))
+    pub fn among_changes(
+        self,
+        layers: &Path,
+        since: Option<Sealed>,
+        through: Option<Sealed>,
+    ) -> io::Result<Vec<Change>> {
+        let mut changes = coppice_pager::changes_between(layers, since, Some(self.after))?;
+        changes.push(Change::zeros(self.ranges));
+        changes.extend(coppice_pager::changes_between(layers, Some(self.after), through)?);
+        Ok(changes)
     }
 }
 

@@ -20,7 +20,7 @@ pub async fn flush_guest(dir: &VmDir) -> Result<()> {
     let Some(vmm) = running_vmm(dir) else { return Ok(()) };
     let agent = Agent::new(NetworkSlot::of_process(vmm.pid())?);
     let reply = tokio::select! {
-        reply = timeout(FLUSH_TIMEOUT, agent.sync(FLUSH_TIMEOUT)) => reply.ok().transpose()?,
+        reply = timeout(FLUSH_TIMEOUT, agent.sync(FLUSH_TIMEOUT, true)) => reply.ok().transpose()?,
         () = vmm.exited() => return Ok(()),
     };
     let synced = reply.is_some_and(|reply| reply.synced);

@@ -35,6 +35,10 @@ pub enum Stall {
 }
 
 impl Liveness {
+    pub fn vmm(&self) -> &Process {
+        &self.vmm
+    }
+
     /// Returns when the VMM or the whole pager has exited, or the guest has halted.
     pub async fn ended(&self) {
         tokio::select! {

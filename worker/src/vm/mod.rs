@@ -2,37 +2,41 @@
 //! the worker; [`VmDir`] is what ends it.
 
 mod agent;
+mod capture;
 mod console;
 mod dir;
+mod disk_changes;
 mod egress_attachment;
 mod free_blocks;
 pub mod inspect;
 mod liveness;
+mod memory_layers;
 pub mod snapshot;
 mod standby;
 mod start;
 mod working_set;
 
-use std::{fs::File, io::Read, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use coppice_pager::Sealed;
 use coppice_proto::cluster::Size;
-use coppice_storage::{ImageRef, Upload};
+use coppice_storage::ImageRef;
 use coppice_telemetry::Phase;
-use nix::fcntl::{FallocateFlags, fallocate};
 use prost::Message;
+use tokio::time::Instant;
 
 pub use self::{
     agent::{Agent, Destination},
+    capture::LayeredDiff,
     dir::VmDir,
+    disk_changes::DiskDiff,
     egress_attachment::EgressAttachment,
     liveness::{Liveness, Stall},
 };
 use self::{
     console::Console,
-    free_blocks::FreeBlocks,
-    snapshot::{Diff, Keys, MachineDiff, Snapshot},
+    disk_changes::{DiskChanges, ListFree},
+    snapshot::Keys,
     working_set::{Recording, WorkingSet},
 };
 use crate::{
@@ -48,8 +52,8 @@ const ASSIGN_TIMEOUT: Duration = Duration::from_secs(5);
 const SYNC_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a VMM or an agent may take to answer.
 pub const RESPONSE_TIMEOUT: Duration = Duration::from_secs(30);
-const SAVE_TIMEOUT: Duration = Duration::from_secs(600);
-const MAX_DEVICE_STATE_BYTES: u64 = 16 << 20;
+/// Pauses for steps may put a guest's clock this far behind before it is set again.
+const MAX_CLOCK_LAG: Duration = Duration::from_millis(100);
 /// This script touches the pages that nearly any first command needs, including those for output.
 const WARM_UP_SCRIPT: &str = "ls / >/dev/null; echo";
 
@@ -71,11 +75,13 @@ pub struct Vm {
     run_state: RunState,
     /// The image that the pager lays the disk's layers over, if known.
     disk_base: Option<ImageRef>,
-    /// The last layer of the latest diff, until a committed snapshot holds it.
-    sealed: Option<Sealed>,
-    /// The latest listing, until the layers that it refers to are merged or committed.
-    free_blocks: Option<FreeBlocks>,
-    /// The names that the guest had looked up before its restore, until it is attached for egress.
+    disk: DiskChanges,
+    /// When the pause under way began, if it is for a step.
+    paused_for_step_at: Option<Instant>,
+    /// The length of such pauses since the guest's clock was set.
+    clock_lag: Duration,
+    /// The names that the guest had looked up at the snapshot that it last came from or gave. They
+    /// are for its next attachment to the egress gateway.
     lookups: Vec<String>,
     recording: Option<Recording>,
     /// A recorded working set that no committed snapshot holds yet.
@@ -128,8 +134,9 @@ impl Vm {
             monitor: host.vmm.current.monitor(liveness.vmm.clone(), id.dir.files()),
             agent: Agent::new(slot.clone()),
             slot,
-            sealed: None,
-            free_blocks: None,
+            disk: DiskChanges::default(),
+            paused_for_step_at: None,
+            clock_lag: Duration::ZERO,
             lookups: Vec::new(),
             run_state: RunState::Unknown,
             recording: None,
@@ -204,28 +211,40 @@ impl Vm {
 
     /// Stops the vCPUs. The guest flushes its disk first, as it cannot once it is paused.
     pub async fn pause(&mut self) -> Result<()> {
-        // Each listing adds a layer, so pauses that no snapshot follows make only one.
-        let may_list = self.free_blocks.is_none();
-        self.sync_and_pause(|has_freed_blocks| has_freed_blocks && may_list).await
+        self.sync_and_pause(self.disk.listing_for_pause()).await
     }
 
-    /// `should_list` is told whether the guest has freed blocks since they were last listed.
-    async fn sync_and_pause(&mut self, should_list: impl FnOnce(bool) -> bool) -> Result<()> {
+    /// A guest that fails to flush is paused regardless.
+    async fn sync_and_pause(&mut self, listing: ListFree) -> Result<()> {
+        self.paused_for_step_at = None;
         let disk_synced = match self.run_state {
             RunState::Paused { .. } => return Ok(()),
             RunState::Unknown => false,
-            RunState::Running => {
-                let grace = SYNC_TIMEOUT + Duration::from_secs(2);
-                let sync = self.liveness.with_timeout(grace, self.agent.sync(SYNC_TIMEOUT));
-                let reply = Phase::Sync.of(sync).await.unwrap_or_default();
-                if reply.synced && should_list(reply.has_freed_blocks) {
-                    let disk_bytes = self.id.size.disk_bytes();
-                    let list = FreeBlocks::list(&self.liveness, &self.agent, disk_bytes);
-                    self.free_blocks = Phase::Sync.of(list).await;
-                }
-                reply.synced
-            }
+            RunState::Running => self.sync(SYNC_TIMEOUT, true, listing).await.unwrap_or(false),
         };
+        self.pause_vcpus(disk_synced).await
+    }
+
+    /// Has a running guest flush its disk, and returns whether that ended within `limit`.
+    async fn sync(&mut self, limit: Duration, zero_freed: bool, listing: ListFree) -> Result<bool> {
+        let grace = limit + Duration::from_secs(2);
+        let sync = self.liveness.with_timeout(grace, self.agent.sync(limit, zero_freed));
+        let reply = Phase::Sync.of(sync).await?;
+        let should_list = match listing {
+            ListFree::Never => false,
+            ListFree::IfFreed => reply.has_freed_blocks,
+            ListFree::Always => true,
+        };
+        if reply.synced && should_list {
+            let disk_bytes = self.id.size.disk_bytes();
+            Phase::Sync
+                .of(self.disk.list_free_blocks(&self.liveness, &self.agent, disk_bytes))
+                .await;
+        }
+        Ok(reply.synced)
+    }
+
+    async fn pause_vcpus(&mut self, disk_synced: bool) -> Result<()> {
         self.run_state = RunState::Unknown;
         Phase::Pause.of(self.liveness.with_timeout(RESPONSE_TIMEOUT, self.monitor.pause())).await?;
         self.run_state = RunState::Paused { disk_synced };
@@ -243,6 +262,13 @@ impl Vm {
             .of(self.liveness.with_timeout(RESPONSE_TIMEOUT, self.monitor.resume()))
             .await?;
         self.run_state = RunState::Running;
+        if let Some(paused_at) = self.paused_for_step_at.take() {
+            self.clock_lag += paused_at.elapsed();
+            if self.clock_lag < MAX_CLOCK_LAG {
+                return Ok(());
+            }
+        }
+        self.clock_lag = Duration::ZERO;
         // The guest runs either way, and a silent agent is noticed when someone needs it.
         let set_clock = self.agent.activate(&self.id.hostname, None);
         if let Err(error) =
@@ -253,101 +279,9 @@ impl Vm {
         Ok(())
     }
 
-    /// Pauses the guest and copies out what has changed. The guest may run again at once.
-    ///
-    /// Each copy is laid over the one before until [`Self::commit_capture`], so a diff that is
-    /// never committed is part of the next.
-    pub async fn capture(&mut self) -> Result<Diff> {
-        let recording = self.recording.take().map(Recording::finish);
-        // Each failed snapshot leaves a layer, so merge them. This snapshot works even if the merge
-        // fails.
-        let (mut may_list, mut lost_listing) = (true, false);
-        if self.sealed.is_some() {
-            lost_listing = self.free_blocks.take().is_some();
-            let merged = self.liveness.pager.client.merge(&self.liveness.name).await;
-            // A merge whose call failed may yet run, and move later writes below a listing's seal.
-            may_list = merged.inspect_err(|error| tracing::warn!("{error}")).is_ok();
-        }
-        self.sync_and_pause(|has_freed| may_list && (has_freed || lost_listing)).await?;
-        if let Some(recording) = recording {
-            self.working_set = recording.await;
-        }
-
-        let dir = &self.id.dir;
-        let pages = dir.begin_save()?;
-        let save = self.liveness.with_timeout(SAVE_TIMEOUT, self.monitor.save(pages));
-        let lookups = self.host.gateway.lookups(dir.name());
-        let (freed, lookups) = tokio::join!(Phase::Save.of(save), lookups);
-        let freed = freed?;
-        dir.end_save()?;
-        let seal = Phase::Seal.of(self.liveness.pager.client.seal(&self.liveness.name));
-        self.sealed = Some(seal.await?);
-
-        // The VMM wrote these, and may be compromised.
-        let (files, mut devices) = (dir.files(), Vec::new());
-        File::open(files.devices)?.take(MAX_DEVICE_STATE_BYTES).read_to_end(&mut devices)?;
-        let whole = files.changes.metadata()?.len() == self.id.size.memory_bytes();
-        ensure!(whole, "the VMM saved memory of the wrong size");
-
-        Ok(Diff {
-            layers: dir.layers(),
-            sealed: self.sealed,
-            free_blocks: self.free_blocks.clone(),
-            disk_synced: self.run_state == RunState::Paused { disk_synced: true },
-            machine: Some(MachineDiff {
-                class: dir.class().unwrap_or_else(|| self.host.vmm.current.class()),
-                changes: files.changes,
-                freed,
-                devices,
-                lookups,
-                working_set: self.working_set.as_ref().map(Message::encode_to_vec),
-            }),
-        })
-    }
-
-    /// Flushes and stores the disk without the memory, and resumes the guest on the stored disk.
-    pub async fn save_disk(&mut self, parent: &Snapshot, upload: Upload) -> Result<ImageRef> {
-        let reply =
-            self.liveness.with_timeout(SAVE_TIMEOUT * 2, self.agent.sync(SAVE_TIMEOUT)).await?;
-        ensure!(reply.synced, "the guest did not flush its disk");
-        // What a step has deleted may be a secret, however small it is.
-        self.sync_and_pause(|_| true).await?;
-        self.sealed = Some(self.liveness.pager.client.seal(&self.liveness.name).await?);
-        let (sealed, free_blocks) = (self.sealed, self.free_blocks.clone());
-        let diff = Diff { sealed, free_blocks, ..Diff::of_disk(self.id.dir.layers()) };
-        let images = diff.upload(parent, upload).await?.images.unwrap_or_default();
-        let disk = ImageRef::from_bytes(&images.disk)?;
-        self.commit_capture(&disk).await?;
-        self.resume().await.map(|()| disk)
-    }
-
     /// Attaches the VM to the egress gateway, or replaces its policy.
     pub async fn connect(&self, egress: &EgressAttachment) -> Result<()> {
         egress.connect(self.slot.clone(), Vec::new()).await
-    }
-
-    /// Drops the local copy of the latest diff, now that a committed snapshot with the disk `disk`
-    /// holds it.
-    pub async fn commit_capture(&mut self, disk: &ImageRef) -> Result<()> {
-        let (pager, dir) = (&self.liveness.pager.client, &self.id.dir);
-        self.free_blocks = None;
-        pager.rebase(&self.liveness.name, disk.clone(), self.sealed.take()).await?;
-        (self.disk_base, self.working_set) = (Some(disk.clone()), None);
-
-        let changes = File::options().write(true).open(dir.files().changes)?;
-        let len = self.id.size.memory_bytes().try_into()?;
-        let punch = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
-        Ok(tokio::task::spawn_blocking(move || fallocate(changes, punch, 0, len)).await??)
-    }
-
-    /// Has the pager read from the latest committed disk, so that earlier ones can be collected.
-    /// Its layers stay, and do no harm if that disk holds them already.
-    pub async fn rebase(&mut self, disk: &ImageRef) -> Result<()> {
-        if self.disk_base.as_ref() != Some(disk) {
-            self.liveness.pager.client.rebase(&self.liveness.name, disk.clone(), None).await?;
-            self.disk_base = Some(disk.clone());
-        }
-        Ok(())
     }
 
     /// Ends the recording of the pages touched since the restore, and returns their stored form.

@@ -4,7 +4,6 @@ use std::{
     fs::File,
     ops::Range,
     path::{Path, PathBuf},
-    sync::Arc,
 };
 
 use anyhow::{Context, Result};
@@ -17,8 +16,12 @@ use coppice_proto::{
 use coppice_storage::{
     Change, DataKey, ImageDiff, ImageRef, KeyId, Keyring, PageHints, Store, Upload,
 };
+use tokio::task::spawn_blocking;
 
-use super::free_blocks::FreeBlocks;
+use super::{
+    DiskDiff,
+    memory_layers::{MemoryLayers, sparse_change},
+};
 
 /// Less changed memory than this is stored as it is. Searching it for pages that are stored already
 /// would slow the snapshot of an idle guest, and save little.
@@ -107,19 +110,21 @@ impl Snapshot {
 /// All that has changed since the last committed snapshot. It is on the worker's disk and does not
 /// change, even if the guest runs on.
 pub struct Diff {
-    pub layers: PathBuf,
-    /// The last layer to take. A dead VM's are all taken.
-    pub sealed: Option<Sealed>,
-    pub free_blocks: Option<FreeBlocks>,
+    pub disk: DiskDiff,
     pub disk_synced: bool,
     pub machine: Option<MachineDiff>,
 }
 
 pub struct MachineDiff {
     pub class: Class,
-    pub changes: PathBuf,
+    /// The size of the guest's memory, in bytes.
+    pub len: u64,
+    /// Those up to the disk's seal are taken.
+    pub layers: MemoryLayers,
+    /// The pages above those, unless they have become a layer too.
+    pub changes: Option<PathBuf>,
     /// Byte ranges, in whole pages, that the guest has freed. They are stored as zeros, whatever
-    /// `changes` and the parent hold there.
+    /// the layers, `changes` and the parent hold there.
     pub freed: Vec<Range<u64>>,
     pub devices: Vec<u8>,
     pub lookups: Vec<String>,
@@ -128,17 +133,26 @@ pub struct MachineDiff {
 }
 
 impl Diff {
-    /// A diff of the disk alone, such as a dead VM leaves.
-    pub fn of_disk(layers: PathBuf) -> Self {
-        Self { layers, sealed: None, free_blocks: None, disk_synced: false, machine: None }
+    pub fn of_disk(disk: DiskDiff) -> Self {
+        Self { disk, disk_synced: false, machine: None }
     }
 
     /// Stores `parent` with these changes. When this returns, the result is durable.
     pub async fn upload(&self, parent: &Snapshot, upload: Upload) -> Result<Captured> {
+        self.upload_since(None, parent, upload).await
+    }
+
+    /// As [`Self::upload`], for a `parent` that holds the layers up to the seal `since`.
+    pub async fn upload_since(
+        &self,
+        since: Option<Sealed>,
+        parent: &Snapshot,
+        upload: Upload,
+    ) -> Result<Captured> {
         let snapshot = match &self.machine {
-            Some(machine) => self.upload_with_memory(machine, parent, &upload).await?,
+            Some(machine) => self.upload_with_memory(machine, since, parent, &upload).await?,
             None => {
-                let disk = upload.write(&parent.disk, self.disk_changes().await?).await?;
+                let disk = upload.write(&parent.disk, self.disk_changes(since).await?).await?;
                 Snapshot { disk, machine: None }
             }
         };
@@ -148,18 +162,19 @@ impl Diff {
     async fn upload_with_memory(
         &self,
         machine: &MachineDiff,
+        since: Option<Sealed>,
         parent: &Snapshot,
         upload: &Upload,
     ) -> Result<Snapshot> {
         let images = async {
-            let memory = machine.memory_diff(parent.machine.as_ref());
-            let (changes, memory) = tokio::try_join!(self.disk_changes(), memory)?;
+            let memory = machine.memory_diff(since, self.disk.sealed, parent.machine.as_ref());
+            let (changes, memory) = tokio::try_join!(self.disk_changes(since), memory)?;
             if bytes_to_read(&memory) < MIN_SEARCHED_BYTES {
                 let disk = upload.write(&parent.disk, changes);
                 return Ok(tokio::try_join!(disk, upload.write(&memory.parent, memory.changes))?);
             }
             let disk = ImageDiff { parent: parent.disk.clone(), changes };
-            let hints = PageHints::beside(&self.layers);
+            let hints = PageHints::beside(&self.disk.layers);
             anyhow::Ok(upload.write_machine(disk, memory, &hints).await?)
         };
         let lookups = machine.lookups.join("\n");
@@ -176,24 +191,29 @@ impl Diff {
         Ok(Snapshot { disk, machine: Some(machine) })
     }
 
-    async fn disk_changes(&self) -> Result<Vec<Change>> {
-        let (layers, sealed) = (self.layers.clone(), self.sealed);
-        let free_blocks = self.free_blocks.clone();
-        let read = move || match free_blocks {
-            Some(free_blocks) => free_blocks.among_changes(&layers, sealed),
-            None => coppice_pager::changes(&layers, sealed),
-        };
-        tokio::task::spawn_blocking(read).await?.context("reading the disk")
+    async fn disk_changes(&self, since: Option<Sealed>) -> Result<Vec<Change>> {
+        let disk = self.disk.clone();
+        spawn_blocking(move || disk.changes(since)).await?.context("reading the disk")
     }
 }
 
 impl MachineDiff {
-    async fn memory_diff(&self, parent: Option<&MemorySnapshot>) -> Result<ImageDiff> {
-        let (len, changed) = sparse_change(open(&self.changes)?).await?;
-        Ok(ImageDiff {
-            parent: parent.map_or(ImageRef::zeros(len), |parent| parent.memory.clone()),
-            changes: vec![changed, Change::zeros(self.freed.clone())],
-        })
+    async fn memory_diff(
+        &self,
+        since: Option<Sealed>,
+        through: Option<Sealed>,
+        parent: Option<&MemorySnapshot>,
+    ) -> Result<ImageDiff> {
+        let (layers, top) = (self.layers.clone(), self.changes.as_deref().map(open).transpose()?);
+        let read = move || {
+            let mut changes = layers.changes(since, through)?;
+            changes.extend(top.map(sparse_change).transpose()?);
+            anyhow::Ok(changes)
+        };
+        let mut changes = spawn_blocking(read).await?.context("reading the memory")?;
+        changes.push(Change::zeros(self.freed.clone()));
+        let parent = parent.map_or(ImageRef::zeros(self.len), |parent| parent.memory.clone());
+        Ok(ImageDiff { parent, changes })
     }
 }
 
@@ -221,21 +241,13 @@ pub async fn write_file(
     parent: Option<&ImageRef>,
     file: File,
 ) -> Result<ImageRef> {
-    let (len, change) = sparse_change(file).await?;
+    let len = file.metadata()?.len();
+    let change = spawn_blocking(move || sparse_change(file)).await??;
     Ok(upload.write(parent.unwrap_or(&ImageRef::zeros(len)), vec![change]).await?)
 }
 
 fn open(path: &Path) -> Result<File> {
     File::open(path).with_context(|| format!("opening {}", path.display()))
-}
-
-/// A sparse file's length, and the pages that are not holes.
-async fn sparse_change(file: File) -> Result<(u64, Change)> {
-    let (len, file) = (file.metadata()?.len(), Arc::new(file));
-    let find = move || {
-        coppice_storage::data_ranges(&file).map(|ranges| Change { file: Some(file), ranges })
-    };
-    Ok((len, tokio::task::spawn_blocking(find).await??))
 }
 
 pub async fn finish(upload: Upload, snapshot: &Snapshot, disk_synced: bool) -> Result<Captured> {
@@ -245,5 +257,6 @@ pub async fn finish(upload: Upload, snapshot: &Snapshot, disk_synced: bool) -> R
         disk_synced,
         changed_bytes: stats.changed_bytes,
         uploaded_bytes: stats.uploaded_bytes,
+        history: Bytes::new(),
     })
 }

@@ -16,7 +16,6 @@ impl Vm {
         // Each late reply slows every later snapshot, and only a new VMM ends that.
         let lags = id.dir.files().lag.metadata().is_ok_and(|lag| lag.len() > 0);
         ensure!(!lags, "its VMM has been slow to reply");
-        self.lookups = host.gateway.lookups(id.dir.name()).await;
         host.gateway.detach(id.dir.name()).await?;
         // When it wakes, the agent ends every connection but the one that wakes it, and with them
         // their calls. A connection with no calls is kept, which saves a handshake.

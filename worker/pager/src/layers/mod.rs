@@ -35,6 +35,17 @@ const MERGE_PAGES: usize = 64;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Sealed(pub(crate) u64);
 
+impl Sealed {
+    /// It rises with each seal of a disk.
+    pub fn number(self) -> u64 {
+        self.0
+    }
+
+    pub fn from_number(number: u64) -> Self {
+        Self(number)
+    }
+}
+
 /// What the layers in a directory hold, oldest first, up to the seal `through`.
 ///
 /// With `None` it is all that they hold, which for a disk that is no longer attached includes
@@ -43,43 +54,43 @@ pub fn changes(layers: &Path, through: Option<Sealed>) -> io::Result<Vec<Change>
     changes_during(BootId::current()?, layers, through)
 }
 
-/// As [`changes`], with `inserted` above the layers up to the seal `after` and below all later ones.
-pub fn changes_with(
+/// As [`changes`], without the layers up to the seal `since`.
+pub fn changes_between(
     layers: &Path,
+    since: Option<Sealed>,
     through: Option<Sealed>,
-    after: Sealed,
-    inserted: Change,
 ) -> io::Result<Vec<Change>> {
-    let numbered = numbered_changes(BootId::current()?, layers, through)?;
-    let position = numbered.partition_point(|(number, _)| *number <= after.0);
-    let mut changes = Vec::from_iter(numbered.into_iter().map(|(_, change)| change));
-    changes.insert(position, inserted);
-    Ok(changes)
+    read_changes(BootId::current()?, layers, since, through)
 }
 
 fn changes_during(boot: BootId, dir: &Path, through: Option<Sealed>) -> io::Result<Vec<Change>> {
-    Ok(numbered_changes(boot, dir, through)?.into_iter().map(|(_, change)| change).collect())
+    read_changes(boot, dir, None, through)
 }
 
-fn numbered_changes(
+fn read_changes(
     boot: BootId,
     dir: &Path,
+    since: Option<Sealed>,
     through: Option<Sealed>,
-) -> io::Result<Vec<(u64, Change)>> {
+) -> io::Result<Vec<Change>> {
     let numbers = match Layer::numbers(dir) {
         // A power cut takes the directory too, if the guest never flushed.
         Err(error) if error.kind() == io::ErrorKind::NotFound && through.is_none() => Vec::new(),
         numbers => numbers?,
     };
     let mut changes = Vec::new();
-    for number in numbers.into_iter().filter(|n| through.is_none_or(|sealed| *n <= sealed.0)) {
+    let is_wanted = |&number: &u64| {
+        since.is_none_or(|sealed| number > sealed.0)
+            && through.is_none_or(|sealed| number <= sealed.0)
+    };
+    for number in numbers.into_iter().filter(is_wanted) {
         let Some(layer) = Layer::open(dir, number, boot, File::options().read(true))? else {
             continue;
         };
         if through.is_some() {
             layer.check_intact()?;
         }
-        changes.push((number, layer.into_change()));
+        changes.push(layer.into_change());
     }
     Ok(changes)
 }

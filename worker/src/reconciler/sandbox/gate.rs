@@ -145,6 +145,11 @@ pub struct RequestGuard {
 }
 
 impl RequestGuard {
+    /// Fails as a new request would, if the gate has closed since this one came.
+    pub fn check_gate(&self) -> Result<()> {
+        self.gate.state.lock().agent.as_ref().map(drop).map_err(Clone::clone)
+    }
+
     pub async fn aborted(&mut self) -> Error {
         // The sender lives in the gate, which this guard keeps alive.
         _ = self.aborts.changed().await;

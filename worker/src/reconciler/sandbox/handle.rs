@@ -16,7 +16,9 @@ use crate::{
     reconciler::{
         context::Context,
         eviction::Candidate,
+        record::RecordStore,
         standby::{Claim, StandbyHandle, StandbyOffer},
+        timeline::Timeline,
     },
 };
 
@@ -26,17 +28,18 @@ pub struct Handle {
     /// The revision of the network policy and secrets that is in force.
     enforced: watch::Sender<u64>,
     released: CancellationToken,
-    removal: Removal,
+    removal: RemovalProgress,
     /// Cancelled once any VM that an earlier process left is taken over, or known to be lost.
     adopted: CancellationToken,
     gate: Arc<RequestGate>,
+    timeline: Arc<Timeline>,
     /// Is sent to before `released` is cancelled, if the VM may stay on standby.
     keep: oneshot::Sender<StandbyOffer>,
 }
 
 /// How far the removal of a placement has come.
 #[derive(Clone)]
-pub struct Removal {
+pub struct RemovalProgress {
     pub placement: PlacementId,
     /// Cancelled once its guest can never run again in this placement.
     pub halted: CancellationToken,
@@ -46,7 +49,7 @@ pub struct Removal {
     pub hands_over: bool,
 }
 
-impl Removal {
+impl RemovalProgress {
     pub fn of(placement: PlacementId) -> Self {
         let cleared = CancellationToken::new();
         Self { placement, halted: cleared.child_token(), cleared, hands_over: false }
@@ -65,22 +68,24 @@ pub fn create(
     let span = tracing::info_span!("sandbox", id = sandbox, tenant, epoch);
     let (assignments, updates) = watch::channel(assignment.clone());
     let (keep, mut kept) = oneshot::channel();
+    let (context, vm_slot) = (context.clone(), context.backend.clone().vm_slot(updates.clone()));
     let handle = Handle {
         assignments,
         enforced: watch::Sender::default(),
         released: CancellationToken::new(),
-        removal: Removal::of(PlacementId::of(&assignment)),
+        removal: RemovalProgress::of(PlacementId::of(&assignment)),
         adopted: CancellationToken::new(),
         gate: RequestGate::closed(),
+        timeline: Timeline::new(updates.clone(), vm_slot.clone()),
         keep,
     };
-    let (context, vm_slot) = (context.clone(), context.backend.clone().vm_slot(updates.clone()));
     let registration = Arc::new(FenceRegistration::new(updates.clone()));
     let mut sandbox = Sandbox {
         context: context.clone(),
         placement: handle.placement().clone(),
         vm_slot: vm_slot.clone(),
         gate: handle.gate.clone(),
+        timeline: handle.timeline.clone(),
         registration: registration.clone(),
         assignment: assignment.clone(),
         updates,
@@ -89,7 +94,8 @@ pub fn create(
         claim,
         vm: VmState::NotStarted,
         source: VmSource::Unknown,
-        recorded: None,
+        is_guest_running: false,
+        record: RecordStore::default(),
         checkpoints: CheckpointTimer::new(
             context.checkpoint_permits.clone(),
             context.jitter.between(0.75..0.95),
@@ -100,14 +106,16 @@ pub fn create(
         problem: None,
     };
     let (released, enforced) = (handle.released.clone(), handle.enforced.clone());
-    let adopted = handle.adopted.clone();
+    let (adopted, timeline) = (handle.adopted.clone(), handle.timeline.clone());
     let task = async move {
-        // Neither a change of policy nor one of `failover` may wait for an operation.
+        // Neither a change of policy, one of `failover` nor a step's upload may wait for an
+        // operation.
         tokio::select! {
             biased;
             () = released.cancelled() => {}
             never = registration.follow(&context) => match never {},
             () = sandbox.run(adopted) => {}
+            never = timeline.run(&context, &*vm_slot) => match never {},
             never = vm_slot.enforce_access(&enforced) => match never {},
             never = report_access(&context, &assignment, &enforced) => match never {},
         }
@@ -187,7 +195,7 @@ impl Handle {
     }
 
     /// Ends and removes the placement, whatever it is doing.
-    pub fn release(self) -> Removal {
+    pub fn release(self) -> RemovalProgress {
         self.released.cancel();
         self.removal
     }
@@ -203,6 +211,10 @@ impl Handle {
 
     pub fn gate(&self) -> Arc<RequestGate> {
         self.gate.clone()
+    }
+
+    pub fn timeline(&self) -> Option<Arc<Timeline>> {
+        self.assignments.borrow().timeline.as_ref().map(|_| self.timeline.clone())
     }
 
     /// Whether `call` is meant for this very placement.

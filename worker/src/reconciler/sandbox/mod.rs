@@ -11,14 +11,19 @@
 //! One task owns each placement, so no lock guards its state. The scheduler says where the last
 //! operation left the sandbox and which one is under way. The task makes the first true, carries
 //! out the second and reports. A worker that restarts does just the same, after adopting the VM.
+//!
+//! A sandbox with a [timeline](super::timeline) also has captures that the scheduler did not ask
+//! for. This task takes them, even while it waits for a leader or an upload. The timeline commits
+//! every capture of that sandbox's VM, and it alone then drops local changes.
 
 mod checkpoints;
 mod gate;
 mod handle;
 mod monitor;
 mod registration;
+mod steps;
 
-use std::{convert::Infallible, future::pending, sync::Arc, time::Duration};
+use std::{convert::Infallible, future::pending, pin::pin, sync::Arc, time::Duration};
 
 use anyhow::{Result, bail};
 use coppice_proto::{
@@ -37,13 +42,15 @@ use tracing::Instrument;
 use self::{checkpoints::CheckpointTimer, registration::FenceRegistration};
 pub use self::{
     gate::{RequestGate, RequestGuard},
-    handle::{Handle, Removal, create},
+    handle::{Handle, RemovalProgress, create},
 };
 use super::{
-    backend::{RunningVm, StandbyVm, VmSlot},
+    backend::{Activity, RunningVm, VmSlot},
     context::Context,
     metrics,
+    record::RecordStore,
     standby::{Claim, DropReason, StandbyOffer, StandbyTask},
+    timeline::Timeline,
 };
 use crate::{
     error::{ExitCause, OutOfMemory, explain},
@@ -57,26 +64,35 @@ struct Sandbox {
     placement: PlacementId,
     vm_slot: Arc<dyn VmSlot>,
     gate: Arc<RequestGate>,
+    timeline: Arc<Timeline>,
     registration: Arc<FenceRegistration>,
     assignment: Assignment,
     updates: Receiver<Assignment>,
     /// Each token is cancelled once an earlier placement has halted.
     earlier: Vec<CancellationToken>,
-    removal: Removal,
-    /// Delivers the standby VM that the start may take.
+    removal: RemovalProgress,
+    /// Announces the standby VM that the start may take.
     claim: Option<Claim>,
     vm: VmState,
     source: VmSource,
-    /// The assignment whose signed record the machine last stored.
-    recorded: Option<Assignment>,
+    /// Whether the guest is meant to run now. A step's capture resumes it, so none is taken
+    /// otherwise.
+    is_guest_running: bool,
+    record: RecordStore,
     checkpoints: CheckpointTimer,
     /// The last operation that was reported. Assignments can go on naming it for a moment.
     finished: Option<u64>,
     /// What the last capture uploaded, until an assignment shows whether it was committed.
-    uncommitted: Option<Captured>,
+    uncommitted: Option<Uploaded>,
     /// The head that a rebase was last reported for, and the cluster's incarnation at the time.
     rebased: Option<(Images, u32)>,
     problem: Option<Reason>,
+}
+
+struct Uploaded {
+    captured: Captured,
+    /// The head that it is a diff on. It is set if steps can move the head too.
+    base: Option<Images>,
 }
 
 enum VmState {
@@ -122,12 +138,14 @@ enum Event {
     Health(Option<Reason>),
     Idle,
     CheckpointDue,
+    StepCaptureDue,
     /// The scheduler has heard that the VM reads from this head, in this incarnation.
     RebaseReported(Box<Images>, u32),
 }
 
 impl Sandbox {
     async fn run(&mut self, adopted: CancellationToken) {
+        self.start_timeline();
         if self.assignment.settled() != State::Unspecified {
             self.adopt().await;
         }
@@ -143,6 +161,7 @@ impl Sandbox {
             }
             self.repeat_exit_report().await;
             let converged = !stale && self.converge().await;
+            self.start_timeline();
             match operation {
                 Some(mut operation) if !stale => {
                     let span = metrics::span(&self.assignment.sandbox, &mut operation);
@@ -156,6 +175,7 @@ impl Sandbox {
                         self.report(Payload::Health(Health { problem })).await;
                     }
                     Event::CheckpointDue => self.report(Payload::CheckpointDue(Empty {})).await,
+                    Event::StepCaptureDue => self.capture_step().await,
                     Event::RebaseReported(head, incarnation) => {
                         self.rebased = Some((*head, incarnation));
                     }
@@ -203,43 +223,27 @@ impl Sandbox {
 
     async fn try_converge(&mut self) -> Result<()> {
         let (uncommitted, suspending) = (self.uncommitted.take(), self.is_suspending());
-        let VmState::Live(vm) = &mut self.vm else {
-            self.store_record().await;
-            return Ok(());
-        };
-        if self.assignment.settled() == State::Paused {
-            self.gate.close(paused());
-            vm.pause().await?;
-        } else if !suspending {
-            // A suspend that an earlier process began may yet commit, so that guest stays as it is.
-            vm.resume().await?;
-            self.gate.open(vm.link());
+        if let VmState::Live(vm) = &mut self.vm {
+            if self.assignment.settled() == State::Paused {
+                self.gate.close(paused());
+                self.is_guest_running = false;
+                vm.pause().await?;
+            } else if !suspending {
+                // A suspend that an earlier process began may yet commit, so that guest stays as it
+                // is.
+                vm.resume().await?;
+                self.is_guest_running = true;
+                self.gate.open(vm.link());
+            }
         }
-        self.store_record().await;
-        let vm = self.vm.live_mut()?;
-        match uncommitted.filter(|captured| captured.images == self.assignment.head) {
+        if self.timeline.is_started() {
+            return Ok(());
+        }
+        self.record.store(&*self.context.backend, &self.assignment).await;
+        let VmState::Live(vm) = &mut self.vm else { return Ok(()) };
+        match uncommitted.filter(|it| it.captured.images == self.assignment.head) {
             Some(_) => vm.commit_capture(&self.assignment).await,
             None => vm.rebase(&self.assignment).await,
-        }
-    }
-
-    /// Stores the scheduler's signed record. This must happen before the local changes that a new
-    /// head holds are dropped. During an operation it is skipped unless the head has changed, to
-    /// save the sync.
-    async fn store_record(&mut self) {
-        let Assignment { record, head, operation, .. } = &self.assignment;
-        let is_stored = |stored: &Assignment| {
-            stored.record == *record || (operation.is_some() && stored.head == *head)
-        };
-        let is_starting = self.assignment.settled() == State::Unspecified;
-        if record.is_empty() || is_starting || self.recorded.as_ref().is_some_and(is_stored) {
-            return;
-        }
-        // Only warn, since on a full disk it matters more to drop the changes. The old record then
-        // no longer matches the base, so it is never offered.
-        match self.context.backend.store_record(&self.assignment).await {
-            Ok(()) => self.recorded = Some(self.assignment.clone()),
-            Err(error) => tracing::warn!("storing the sandbox's record: {error:#}"),
         }
     }
 
@@ -272,11 +276,12 @@ impl Sandbox {
             self.converge().await;
         }
         self.finished = Some(operation.id);
-        let captured = self.uncommitted.clone();
+        let uploaded = self.uncommitted.as_ref();
         let finished = Finished {
             operation: operation.id,
             error: error.map(Into::into),
-            captured,
+            captured: uploaded.map(|it| it.captured.clone()),
+            base: uploaded.and_then(|it| it.base.clone()),
             tracks_changes: true,
             offers_standby: self.can_stand_by() && self.context.wants_standby(),
             from_standby: self.source == VmSource::Standby,
@@ -309,20 +314,20 @@ impl Sandbox {
         };
         self.checkpoints.note_saved(Instant::now());
         self.gate.open(vm.link());
-        (self.vm, self.source) = (VmState::Live(vm), source);
+        (self.vm, self.source, self.is_guest_running) = (VmState::Live(vm), source, true);
         Ok(())
     }
 
     /// Waits until the standby VM has been handed over, or never will be.
-    async fn receive_standby(&mut self) -> Option<Box<dyn StandbyVm>> {
-        let standby = self.claim.as_mut()?.await;
+    async fn receive_standby(&mut self) -> Option<()> {
+        let handed_over = self.claim.as_mut()?.await;
         self.claim = None;
-        standby.ok()
+        handed_over.ok()
     }
 
     async fn claim_standby(&mut self) -> Option<Box<dyn RunningVm>> {
-        let standby = self.receive_standby().await?;
-        match self.vm_slot.claim(standby).await {
+        self.receive_standby().await?;
+        match self.vm_slot.claim().await {
             Ok(vm) => {
                 metrics::record_standby_hit();
                 Some(vm)
@@ -337,6 +342,9 @@ impl Sandbox {
 
     async fn pause(&mut self) -> Result<()> {
         self.gate.close(paused());
+        self.capture_step().await;
+        self.timeline.note_guest_synced();
+        self.is_guest_running = false;
         let vm = self.vm.live_mut()?;
         if self.assignment.checkpoint_s.is_some() {
             // A pause starts the guest's count of its CPU time afresh.
@@ -350,6 +358,7 @@ impl Sandbox {
     async fn unpause(&mut self) -> Result<()> {
         let vm = self.vm.live_mut()?;
         vm.resume().await?;
+        self.is_guest_running = true;
         self.gate.open(vm.link());
         Ok(())
     }
@@ -363,31 +372,45 @@ impl Sandbox {
         }
         let keeps_running = !capture.suspend && self.assignment.settled() == State::Running;
         let upload_id: UploadId = capture.upload.parse()?;
+        let uploaded = if self.timeline.is_started() {
+            self.capture_after_steps(upload_id, keeps_running).await?
+        } else {
+            Uploaded { captured: self.capture_now(&upload_id, keeps_running).await?, base: None }
+        };
+        self.uncommitted = Some(uploaded);
+        // Once the scheduler hears of this snapshot it may restore it elsewhere, so the fence must
+        // know this VM first.
+        let registration = self.registration.clone();
+        self.capture_steps_during(registration.wait_until_registered()).await;
+        Ok(())
+    }
+
+    async fn capture_now(&mut self, upload_id: &UploadId, keeps_running: bool) -> Result<Captured> {
+        self.is_guest_running = keeps_running;
         let upload = match &mut self.vm {
-            VmState::Live(vm) => vm.capture(&self.assignment, &upload_id).await?,
+            VmState::Live(vm) => vm.capture(&self.assignment, upload_id).await?,
             _ if self.assignment.settled() == State::Failed => {
-                self.vm_slot.capture_disk(&self.assignment, &upload_id)?
+                self.vm_slot.capture_disk(&self.assignment, upload_id)?
             }
             _ => bail!("its VM has ended"),
         };
         let captured_at = Instant::now();
-        let resume = async {
-            if keeps_running && let VmState::Live(vm) = &mut self.vm {
-                // The snapshot is good even if this fails, and `converge` tries again.
-                _ = vm.resume().await;
-            }
-        };
-        let (captured, ()) = tokio::join!(Phase::Upload.of(upload), resume);
-        self.uncommitted = Some(captured?);
-        self.checkpoints.note_saved(captured_at);
-        // Once the scheduler hears of this snapshot it may restore it elsewhere, so the fence must
-        // know this VM first.
-        self.registration.wait_until_registered().await;
-        Ok(())
+        let (captured, ()) = tokio::join!(Phase::Upload.of(upload), self.resume_after_capture());
+        captured.inspect(|_| self.checkpoints.note_saved(captured_at))
     }
 
-    /// If the assignment is `stale`, waits only for a fresh one or for the VM to exit.
+    async fn resume_after_capture(&mut self) {
+        if self.is_guest_running
+            && let VmState::Live(vm) = &mut self.vm
+        {
+            // The snapshot is good even if this fails, and `converge` tries again.
+            _ = vm.resume().await;
+        }
+    }
+
+    /// If the assignment is `stale`, waits only for a fresh one, a step or the VM's exit.
     async fn next_event(&mut self, stale: bool, converged: bool) -> Event {
+        let takes_steps = self.takes_steps();
         let reassigned = async {
             if self.updates.changed().await.is_err() {
                 pending().await
@@ -402,7 +425,7 @@ impl Sandbox {
         let is_reported = self.rebased.as_ref().is_some_and(|(head, incarnation)| {
             Some(head) == assignment.head.as_ref() && *incarnation == assignment.incarnation
         });
-        let is_awaited = assignment.awaits_rebase && !is_reported;
+        let is_awaited = assignment.awaits_rebase && !is_reported && !self.timeline.is_started();
         let report_rebase = async {
             let head = assignment.head.clone().unwrap_or_default();
             _ = reporter.report(assignment, Payload::Rebased(head.clone())).await;
@@ -414,11 +437,18 @@ impl Sandbox {
         if interval.is_none() {
             self.checkpoints.cancel_request();
         }
-        let checkpoint = self.checkpoints.due(interval.unwrap_or_default(), || vm.activity());
+        // Steps that cannot be committed count as a change, so that a failed checkpoint shows it.
+        let timeline = &self.timeline;
+        let sample = || async move {
+            let activity = vm.activity().await;
+            Activity { cpu_us: activity.cpu_us.filter(|_| !timeline.is_failing()), ..activity }
+        };
+        let checkpoint = self.checkpoints.due(interval.unwrap_or_default(), sample);
         tokio::select! {
             biased;
             () = vm.ended() => Event::Ended,
             () = reassigned => Event::Assignment,
+            () = self.timeline.capture_due(), if takes_steps => Event::StepCaptureDue,
             () = tokio::time::sleep(RETRY_INTERVAL), if !stale && !converged => Event::Assignment,
             event = report_rebase, if converged && is_awaited => event,
             problem = monitor::health(gate, vm, self.problem.as_ref()), if running => {
@@ -466,8 +496,10 @@ impl Sandbox {
     /// Ends the VM, and keeps its disk.
     async fn stop_vm(&mut self, why: Error) {
         self.vm = VmState::Stopped { exit: None };
+        self.is_guest_running = false;
         self.checkpoints.cancel_request();
         self.gate.close_and_abort(why);
+        self.timeline.note_vm_ended();
         self.vm_slot.disconnect().await;
         self.context.backend.stop_vm(&self.placement).await;
     }
@@ -493,7 +525,7 @@ impl Sandbox {
             self.removal.cleared.cancel();
             return self.report(Payload::Cleared(Empty {})).await;
         };
-        let head = self.uncommitted.and_then(|captured| captured.images);
+        let head = self.uncommitted.and_then(|it| it.captured.images);
         let suspended = Assignment { head, ..self.assignment };
         let standby = StandbyTask { context: self.context, suspended, removal: self.removal };
         standby.run(vm, interrupted, keep).await;
@@ -521,21 +553,33 @@ impl Sandbox {
         matches!(kind, Some(Kind::Capture(Capture { suspend: true, .. })))
     }
 
-    async fn report(&self, payload: Payload) {
+    async fn report(&mut self, payload: Payload) {
         self.report_in(Call::default(), payload).await;
     }
 
     /// A refusal is ignored, because its cause reaches this task as a new assignment.
-    async fn report_in(&self, call: Call, payload: Payload) {
-        tokio::select! {
-            biased;
-            _ = self.context.reporter.report_in(call, &self.assignment, payload) => {}
-            never = self.close_on_vm_exit() => match never {},
+    async fn report_in(&mut self, call: Call, payload: Payload) {
+        let (context, about) = (self.context.clone(), self.assignment.clone());
+        _ = self.capture_steps_during(context.reporter.report_in(call, &about, payload)).await;
+    }
+
+    /// Waits for `work`, which may need a leader or the bucket. Commands need neither, so the
+    /// captures that they wait for are taken meanwhile.
+    async fn capture_steps_during<T>(&mut self, work: impl Future<Output = T>) -> T {
+        let mut work = pin!(work);
+        loop {
+            tokio::select! {
+                biased;
+                outcome = &mut work => return outcome,
+                never = self.close_on_vm_exit() => match never {},
+                () = self.timeline.capture_due(), if self.takes_steps() => {}
+            }
+            self.capture_step().await;
         }
     }
 
-    /// Fails requests if the VM ends during a report. A report can wait a long time for a leader,
-    /// and callers must not spend that time on a dead VM.
+    /// Fails requests if the VM ends during a wait. A report can wait a long time for a leader, and
+    /// callers must not spend that time on a dead VM.
     async fn close_on_vm_exit(&self) -> Infallible {
         if let Some(vm) = self.vm.live() {
             vm.ended().await;

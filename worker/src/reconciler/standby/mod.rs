@@ -40,7 +40,7 @@ use super::{
     backend::{HostBackend, RunningVm, StandbyVm},
     context::Context,
     metrics,
-    sandbox::{self, Removal},
+    sandbox::{self, RemovalProgress},
     table::SandboxTable,
 };
 use crate::placement::PlacementId;
@@ -53,8 +53,8 @@ const END_TIMEOUT: Duration = Duration::from_secs(1);
 /// Even the smallest worker may keep this many standby VMs.
 const LOWEST_LIMIT: usize = 16;
 
-/// Delivers a standby VM once it has been handed over, or closes if it is dropped.
-pub type Claim = oneshot::Receiver<Box<dyn StandbyVm>>;
+/// Says when a standby VM has been handed over, or closes if the VM is dropped.
+pub type Claim = oneshot::Receiver<()>;
 
 /// Why a standby VM was ended unused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -88,7 +88,7 @@ impl DropReason {
 
 /// The table's handle to a standby VM.
 pub struct StandbyHandle {
-    pub removal: Removal,
+    pub removal: RemovalProgress,
     pub tenant: String,
     pub epoch: Epoch,
     pub since: Instant,
@@ -103,18 +103,18 @@ pub struct StandbyOffer {
 
 enum StandbyOrder {
     Drop(DropReason),
-    HandOver { start: Box<Assignment>, claim: oneshot::Sender<Box<dyn StandbyVm>> },
+    HandOver { start: Box<Assignment>, claim: oneshot::Sender<()> },
 }
 
 impl StandbyHandle {
-    pub fn new(removal: Removal, of: &Assignment, head: Images) -> (Self, StandbyOffer) {
+    pub fn new(removal: RemovalProgress, of: &Assignment, head: Images) -> (Self, StandbyOffer) {
         let (sender, order) = oneshot::channel();
         let (tenant, epoch) = (of.tenant.clone(), Epoch(of.epoch));
         let handle = Self { removal, tenant, epoch, since: Instant::now(), order: sender };
         (handle, StandbyOffer { head, order })
     }
 
-    pub fn end(self, reason: DropReason) -> Removal {
+    pub fn end(self, reason: DropReason) -> RemovalProgress {
         _ = self.order.send(StandbyOrder::Drop(reason));
         self.removal
     }
@@ -132,7 +132,7 @@ pub struct StandbyTask {
     pub context: Arc<Context>,
     /// The last assignment, with the snapshot that the VM last uploaded as its head.
     pub suspended: Assignment,
-    pub removal: Removal,
+    pub removal: RemovalProgress,
 }
 
 impl StandbyTask {
@@ -142,7 +142,7 @@ impl StandbyTask {
         let vm = vm.filter(|_| self.suspended.head == Some(head));
         metrics::record_standby_kept();
         let entered = timeout(ENTER_TIMEOUT, self.enter(vm, interrupted)).await;
-        let mut vm = match entered.context("it took too long").flatten() {
+        let vm = match entered.context("it took too long").flatten() {
             Ok(vm) => vm,
             Err(error) => {
                 tracing::info!("its VM is not kept on standby: {error:#}");
@@ -158,7 +158,7 @@ impl StandbyTask {
             StandbyOrder::HandOver { start, claim } => match vm.hand_over(&PlacementId::of(&start))
             {
                 Ok(()) => {
-                    _ = claim.send(vm);
+                    _ = claim.send(());
                     self.removal.cleared.cancel();
                     if !ready.is_terminated() {
                         ready.await;
@@ -167,7 +167,7 @@ impl StandbyTask {
                 }
                 Err(error) => {
                     tracing::warn!("{error:#}");
-                    DropReason::Failed
+                    return self.end(None, DropReason::Failed).await;
                 }
             },
         };

@@ -5,11 +5,12 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::{bail, ensure};
 use async_trait::async_trait;
-use coppice_mesh::{Dialer, Link, Schedulers};
+use coppice_mesh::Link;
 use coppice_proto::{
     Code, UploadId,
+    agent::Exit,
     cluster::{
-        self, AssignmentUpdate, Captured, Operation, Reason, Size, State, WorkerInfo,
+        self, AssignmentUpdate, Captured, Operation, Reason, Size, State, Step,
         operation::{Capture, Kind},
     },
 };
@@ -18,7 +19,7 @@ use tonic::Status;
 
 use super::*;
 use crate::reconciler::{
-    Activity, Fence, GuestHealth, Reconciler, ReconcilerConfig, Upload, VmSlot,
+    Activity, CaptureKind, GuestHealth, PendingCapture, Reconciler, Upload, VmSlot, fakes,
 };
 
 const STANDBY_FOR: Duration = Duration::from_secs(300);
@@ -97,7 +98,7 @@ impl VmSlot for Fake {
         Ok(Box::new(self.clone()))
     }
 
-    async fn claim(&self, _: Box<dyn StandbyVm>) -> Result<Box<dyn RunningVm>> {
+    async fn claim(&self) -> Result<Box<dyn RunningVm>> {
         ensure!(!self.0.claims_fail.load(Relaxed), "its guest is silent");
         self.note("wake");
         Ok(Box::new(self.clone()))
@@ -111,6 +112,26 @@ impl VmSlot for Fake {
         bail!("it has a VM")
     }
 
+    async fn follow_head(&self, _: &Assignment, _: Option<u64>) -> Result<()> {
+        bail!("it has no timeline")
+    }
+
+    async fn store_steps(&self, _: Vec<Step>) -> Result<()> {
+        bail!("it has no timeline")
+    }
+
+    fn append_step(&self, _: Step) -> Result<()> {
+        bail!("it has no timeline")
+    }
+
+    fn stored_steps(&self) -> Vec<Step> {
+        Vec::new()
+    }
+
+    async fn wait_for_command(&self, _: &str) -> Exit {
+        pending().await
+    }
+
     async fn enforce_access(&self, _: &watch::Sender<u64>) -> Infallible {
         pending().await
     }
@@ -121,7 +142,7 @@ impl VmSlot for Fake {
 #[async_trait]
 impl RunningVm for Fake {
     fn link(&self) -> Link {
-        Link::new(tower::service_fn(|_| pending()))
+        fakes::silent_link()
     }
 
     async fn pause(&mut self) -> Result<()> {
@@ -134,6 +155,10 @@ impl RunningVm for Fake {
 
     async fn capture(&mut self, _: &Assignment, _: &UploadId) -> Result<Upload> {
         Ok(Box::pin(async { Ok(Captured { images: head("saved"), ..Captured::default() }) }))
+    }
+
+    async fn capture_locally(&mut self, _: CaptureKind) -> Result<PendingCapture> {
+        bail!("it has no timeline")
     }
 
     async fn commit_capture(&mut self, _: &Assignment) -> Result<()> {
@@ -176,7 +201,7 @@ impl RunningVm for Fake {
 
 #[async_trait]
 impl StandbyVm for Fake {
-    fn hand_over(&mut self, to: &PlacementId) -> Result<()> {
+    fn hand_over(self: Box<Self>, to: &PlacementId) -> Result<()> {
         let mut placements = self.0.placements.lock();
         placements.retain(|it| *it != self.1);
         placements.push(to.clone());
@@ -185,29 +210,6 @@ impl StandbyVm for Fake {
 
     async fn ended(&self) {
         pending().await
-    }
-}
-
-#[async_trait]
-impl Fence for Fake {
-    fn now(&self) -> Duration {
-        Duration::ZERO
-    }
-
-    async fn extend(&self, _: Duration) -> Result<()> {
-        Ok(())
-    }
-
-    async fn register(&self, _: &PlacementId) -> Result<()> {
-        Ok(())
-    }
-
-    async fn unregister(&self, _: &PlacementId) -> Result<()> {
-        Ok(())
-    }
-
-    async fn has_killed(&self, _: &PlacementId) -> bool {
-        false
     }
 }
 
@@ -228,7 +230,7 @@ fn start(sandbox: &str, epoch: u64, claimed_standby: Option<u64>) -> Assignment 
 }
 
 fn suspend(sandbox: &str) -> Assignment {
-    let capture = Capture { upload: "up1".into(), suspend: true, only_if_idle: false };
+    let capture = Capture { upload: "up1".into(), suspend: true, ..Capture::default() };
     assignment(sandbox, 1, State::Running, Some(Kind::Capture(capture)))
 }
 
@@ -254,17 +256,9 @@ impl Worker {
     /// Its scheduler refuses every report, which a placement's task takes as an answer.
     fn new() -> Self {
         let refuse = |_| async { Ok(Status::from(Code::NotFound.because("no")).into_http()) };
-        let dialer = Dialer::new(move |_, _| Ok(Link::new(tower::service_fn(refuse))));
         let machine = Arc::<Machine>::default();
         let fake = Arc::new(Fake(machine.clone(), PlacementId::from_name("")));
-        let reconciler = Reconciler::new(ReconcilerConfig {
-            schedulers: Schedulers::new(&dialer, &["refusing"]).unwrap(),
-            info: WorkerInfo::default(),
-            backend: fake.clone(),
-            fence: fake,
-            seed: 0,
-            standby_for: STANDBY_FOR,
-        });
+        let reconciler = fakes::reconciler(fake, Link::new(tower::service_fn(refuse)), STANDBY_FOR);
         Self { reconciler, machine }
     }
 

@@ -19,13 +19,12 @@ use coppice_proto::{
 };
 use parking_lot::Mutex;
 
+use super::{MESSAGE_HEADER_BYTES, changes_files};
 use crate::reconciler::PlacementId;
 
 /// This is shorter than the ingress's timeout, so that the caller gets the real cause.
 const TIMEOUT_S: u32 = 240;
 const MAX_REPLY_BYTES: usize = 4 << 10;
-/// The size of an empty gRPC message, such as the one that says that an upload's target is open.
-const EMPTY_MESSAGE_BYTES: usize = 5;
 
 /// The group of each placement that has a call in need of a sync.
 #[derive(Default)]
@@ -54,12 +53,10 @@ pub struct Barrier {
 impl SyncGroups {
     /// Returns `None` for a call that needs no sync.
     pub fn barrier(&self, call: &Call, method: &str, agent: &Link) -> Option<Barrier> {
-        let (changes_files, bytes_before) = match method {
-            "WriteFile" | "WriteArchive" => (true, EMPTY_MESSAGE_BYTES),
-            "RemoveFile" | "MakeFolder" | "Move" | "SetAttributes" => (true, 0),
-            _ => (false, 0),
-        };
-        let needed = call.sync.unwrap_or(changes_files);
+        // An upload's first answer is an empty message, which says that its target is open.
+        let is_upload = matches!(method, "WriteFile" | "WriteArchive");
+        let bytes_before = if is_upload { MESSAGE_HEADER_BYTES } else { 0 };
+        let needed = call.sync.unwrap_or(changes_files(method));
         needed.then(|| Barrier { group: self.group(call, agent), bytes_before })
     }
 
@@ -98,7 +95,8 @@ impl Barrier {
 
 async fn sync_guest(agent: Link) -> Result<(), SyncError> {
     let mut control = ControlClient::new(agent).max_decoding_message_size(MAX_REPLY_BYTES);
-    let request = SyncRequest { timeout_ms: TIMEOUT_S * 1000, only_api_changes: true };
+    let request =
+        SyncRequest { timeout_ms: TIMEOUT_S * 1000, only_api_changes: true, skip_zeroing: true };
     match control.sync(request).await {
         Ok(reply) if reply.get_ref().synced => Ok(()),
         Ok(_) => Err(SyncError::Failed(format!("the sync took more than {TIMEOUT_S} s"))),

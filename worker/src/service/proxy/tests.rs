@@ -45,7 +45,10 @@ impl Fixture {
         let (guard, agent) = self.gate.enter().unwrap();
         let barrier = self.groups.barrier(&Call { sync, ..Call::default() }, method, &agent);
         let request = Request::post(format!("/Workspace/{method}")).body(Body::empty()).unwrap();
-        forward(guard, agent, request, barrier).await.unwrap().into_body()
+        forward(guard, agent, request, Observers { barrier, ..Observers::default() })
+            .await
+            .unwrap()
+            .into_body()
     }
 
     fn sync_in_flight(&mut self) -> Option<PendingSync> {

@@ -8,7 +8,8 @@
 
 mod base;
 mod record;
-mod unlink;
+mod steps;
+pub(super) mod unlink;
 
 use std::{
     collections::HashSet,
@@ -20,12 +21,17 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use coppice_proto::cluster::{Assignment, Class, Images};
+use coppice_pager::Sealed;
+use coppice_proto::cluster::{Assignment, Class, Images, Step};
 use coppice_storage::PageHints;
 use nix::{sys::stat::Mode, unistd::mkfifo};
 use parking_lot::Mutex;
 use prost::Message;
 
+use super::{
+    memory_layers::MemoryLayers,
+    snapshot::{Keys, Snapshot},
+};
 use crate::{
     host::Host,
     placement::PlacementId,
@@ -34,6 +40,9 @@ use crate::{
 };
 
 const LAYERS: &str = "layers";
+const MEMORY_LAYERS: &str = "memory";
+/// The entries that a VM's end leaves. A timeline goes on uploading the captures that it has queued.
+const OUTLAST_VM: [&str; 5] = [LAYERS, MEMORY_LAYERS, base::NAME, record::NAME, steps::NAME];
 const PAUSED: &str = "paused";
 const POOLED: &str = "pool-";
 
@@ -118,10 +127,13 @@ impl VmDir {
         self.path.symlink_metadata().is_ok()
     }
 
-    /// The disk's writes since the last snapshot. Only they, their base and the sandbox's record
-    /// outlast the VM.
+    /// The disk's writes since the last snapshot.
     pub fn layers(&self) -> PathBuf {
         self.path.join(LAYERS)
+    }
+
+    pub(super) fn memory_layers(&self) -> MemoryLayers {
+        MemoryLayers(self.path.join(MEMORY_LAYERS))
     }
 
     pub fn cgroup_record(&self) -> PathBuf {
@@ -208,6 +220,51 @@ impl VmDir {
         Ok(())
     }
 
+    /// Has the pager read from the assignment's head, and drops the layers of disk and memory up to
+    /// the seal that the head `holds`. It needs nothing of the VM, which may have ended.
+    pub async fn follow_head(
+        &self,
+        host: &Host,
+        assignment: &Assignment,
+        holds: Option<Sealed>,
+    ) -> Result<()> {
+        match holds {
+            Some(_) => self.mark_base(assignment.head.clone().unwrap_or_default()).await?,
+            None => self.follow_base(assignment).await?,
+        }
+        let (disk, keys) = (Snapshot::head_of(assignment)?.disk, Keys::decode(&assignment.keys)?);
+        let (pager, name) = (host.pager.get().await?.client, self.pager_name());
+        let rebase = async {
+            // A VM from a pool or from standby was attached with other keys.
+            if name != self.name {
+                pager.add_keys(&name, &keys.to_vec()).await?;
+            }
+            pager.rebase(&name, disk, holds).await
+        };
+        match rebase.await {
+            // A dead VM's disk keeps its layers, which do no harm over a later head.
+            Err(coppice_pager::Error::NotAttached(_)) => {}
+            rebased => rebased?,
+        }
+        if holds.is_some() {
+            self.memory_layers().remove(holds).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn store_steps(&self, items: Vec<Step>) -> Result<()> {
+        let path = self.path.clone();
+        Ok(tokio::task::spawn_blocking(move || steps::write(&path, items)).await??)
+    }
+
+    pub fn append_step(&self, step: Step) -> Result<()> {
+        Ok(steps::append(&self.path, step)?)
+    }
+
+    pub fn steps(&self) -> Vec<Step> {
+        steps::read(&self.path)
+    }
+
     /// When the disk was last written, in nanoseconds since 1970, or `None` if a committed snapshot
     /// holds every write. A layer's files are made by its first write, and deleted at its commit.
     pub fn last_disk_write(&self) -> Option<u64> {
@@ -268,8 +325,7 @@ impl VmDir {
             entries => entries?.map(|entry| Ok(entry?.path())),
         };
         let mut paths = entries.collect::<Result<Vec<_>>>()?;
-        paths
-            .retain(|path| ![LAYERS, base::NAME, record::NAME].iter().any(|it| path.ends_with(it)));
+        paths.retain(|path| !OUTLAST_VM.iter().any(|it| path.ends_with(it)));
         unlink::remove(paths).await
     }
 
