@@ -97,6 +97,13 @@ id!(
     ClusterId, "cl", "cluster"
 );
 
+impl SnapshotId {
+    /// An id of the generated form, for the ledger, which has no randomness.
+    pub fn from_digest(digest: &[u8; 32]) -> Self {
+        Self(spell("sn", &digest[..RANDOM_LEN]))
+    }
+}
+
 impl BuildId {
     /// The 90 bits of a generated id, for protocols that need a number.
     pub fn number(id: &str) -> Option<u128> {
@@ -114,8 +121,11 @@ impl BuildId {
 }
 
 fn generate(prefix: &str) -> String {
-    let random: [u8; RANDOM_LEN] = rand::random();
-    let letters = random.iter().map(|byte| char::from(ALPHABET[usize::from(byte % 32)]));
+    spell(prefix, &rand::random::<[u8; RANDOM_LEN]>())
+}
+
+fn spell(prefix: &str, bytes: &[u8]) -> String {
+    let letters = bytes.iter().map(|byte| char::from(ALPHABET[usize::from(byte % 32)]));
     prefix.chars().chain(letters).collect()
 }
 

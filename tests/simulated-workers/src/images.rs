@@ -37,6 +37,7 @@ impl SnapshotStore {
             disk_synced: true,
             changed_bytes: stats.changed_bytes,
             uploaded_bytes: stats.uploaded_bytes,
+            ..Captured::default()
         })
     }
 
