@@ -9,7 +9,9 @@ use std::{
 
 use coppice_proto::{
     Code, Result,
-    cluster::{Collection, Empty, Images, Verification, snapshot::Kind, verification::Fault},
+    cluster::{
+        Collection, Empty, Images, State, Verification, snapshot::Kind, verification::Fault,
+    },
 };
 use coppice_storage::{ImageRef, Keyring, ObjectInfo, ObjectName, Verified};
 use coppice_telemetry::{Counter, Scrape};
@@ -69,10 +71,15 @@ impl Collector {
 
     /// Returns the GC roots as of a linearizable read, and the keys to read them with.
     async fn roots(&self, holders: Holders) -> Result<(Roots, Keyring)> {
-        let read = |ledger: &Ledger| (ledger.roots(holders), self.cx.keys.every_key(ledger));
-        let (roots, keyring) = self.cx.replica.read(read).await?;
+        let read = |ledger: &Ledger| {
+            (ledger.roots(holders), self.cx.pins.images(ledger), self.cx.keys.every_key(ledger))
+        };
+        let (roots, pinned, keyring) = self.cx.replica.read(read).await?;
         let roots = tokio::task::spawn_blocking(roots).await;
-        Ok((roots.map_err(|error| Code::Internal.because(error.to_string()))?, keyring?))
+        let mut roots = roots.map_err(|error| Code::Internal.because(error.to_string()))?;
+        // A verification is about what the ledger holds.
+        roots.images.extend(pinned.into_iter().filter(|_| holders == Holders::First));
+        Ok((roots, keyring?))
     }
 
     async fn sweep(&self) -> Result<Collection> {
@@ -275,7 +282,7 @@ fn is_likely_restored(ledger: &Ledger, snapshot: &Snapshot) -> bool {
     let mut holders = ledger.sandboxes.find(Index::Children(&snapshot.info.id));
     (snapshot.info.kind() == Kind::User && is_end_of_chain(ledger, snapshot))
         || holders.any(|it| {
-            it.placement().is_none() && it.standby.is_none() && it.head == snapshot.images
+            it.state() == State::Suspended && it.standby.is_none() && it.head == snapshot.images
         })
 }
 

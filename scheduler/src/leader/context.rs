@@ -6,6 +6,7 @@ use coppice_mesh::{Callee, Link};
 use coppice_proto::{ClusterId, Result, cluster::WorkerInfo};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
+use super::pins::Pins;
 use crate::{Config, backup::BackupStore, feed::stopping, keys::Keys, raft::Replica};
 
 pub struct Context {
@@ -13,6 +14,7 @@ pub struct Context {
     pub config: Arc<Config>,
     pub cluster_id: ClusterId,
     pub keys: Keys,
+    pub pins: Pins,
     /// Cancelled when the term ends.
     pub stop: CancellationToken,
     tasks: TaskTracker,
@@ -26,7 +28,7 @@ impl Context {
         keys: Keys,
     ) -> Self {
         let (stop, tasks) = (CancellationToken::new(), TaskTracker::new());
-        Self { replica, config, cluster_id, keys, stop, tasks }
+        Self { replica, config, cluster_id, keys, pins: Pins::default(), stop, tasks }
     }
 
     pub async fn shutdown(&self) {

@@ -7,18 +7,20 @@
 //!
 //! ```text
 //! workers/     sessions, liveness, rescheduler, drain, reclaim, pools, status
-//! calls        sandboxes, snapshots, access, tenants, queries, watch
+//! calls        sandboxes, snapshots, timeline, disks, access, tenants, queries, watch
 //! templates/   catalog, builds, files, prepare          collector, backups, revocations, timers
 //! proposer     turns a call's plan into a log entry
 //! fleet/       which workers are alive, their capacity, and placement
-//! context      the replica, the config, the keys, and the term's tasks
+//! context      the replica, the config, the keys, the pins, and the term's tasks
 //! ```
 
 mod access;
 mod backups;
 mod collector;
 mod context;
+mod disks;
 mod fleet;
+mod pins;
 mod proposer;
 mod queries;
 mod revocations;
@@ -27,6 +29,7 @@ mod settings;
 mod snapshots;
 mod templates;
 mod tenants;
+mod timeline;
 mod timers;
 mod uploads;
 mod validate;
@@ -44,6 +47,7 @@ use self::{
     backups::Backups,
     collector::Collector,
     context::Context,
+    disks::Disks,
     fleet::Fleet,
     proposer::Proposer,
     queries::Queries,
@@ -57,6 +61,7 @@ use self::{
         prepare::TemplatePreparer,
     },
     tenants::Tenants,
+    timeline::Timelines,
     watch::Watches,
     workers::{
         drain::Drainer, liveness::LivenessMonitor, pools::PoolManager, reclaim::Reclaimer,
@@ -84,6 +89,8 @@ pub struct Leader {
     pub queries: Arc<Queries>,
     pub sandboxes: Arc<Sandboxes>,
     pub snapshots: Snapshots,
+    pub timelines: Timelines,
+    pub disks: Disks,
     pub access: AccessControl,
     pub tenants: Tenants,
     pub watches: Arc<Watches>,
@@ -144,6 +151,8 @@ impl Leader {
             replica: cx.replica.clone(),
             stop: cx.stop.clone(),
             snapshots: Snapshots::new(&cx, &fleet, &proposer, &sandboxes),
+            disks: Disks::new(&cx, &fleet, &proposer, &sandboxes),
+            timelines: Timelines::new(&cx, &fleet, &proposer),
             access: AccessControl::new(&cx, &fleet, &proposer, &builds, &revocations),
             tenants: Tenants::new(&cx, &proposer, &revocations),
             watches: Arc::new(Watches::new(&cx)),
@@ -183,6 +192,7 @@ impl Leader {
     pub fn measure(&self, scrape: &mut Scrape) {
         self.collector.measure(scrape);
         self.backups.measure(scrape);
+        self.timelines.measure(scrape);
         let failing = self.replica.read_local(Ledger::failing_checkpoints);
         scrape.gauge(
             "coppice_checkpoints_failing",

@@ -5,8 +5,9 @@ use std::{collections::BTreeMap, sync::Arc};
 use coppice_proto::{
     Call, Code, Result, SandboxId,
     cluster::{
-        ListSandboxesRequest, ListSnapshotsRequest, Route, Sandbox, SandboxFilter, SandboxPage,
-        Snapshot, SnapshotPage, State, template_name,
+        ListSandboxesRequest, ListSnapshotsRequest, ListStepsRequest, Route, Sandbox,
+        SandboxFilter, SandboxPage, Snapshot, SnapshotPage, State, StepPage, snapshot::Kind,
+        template_name,
     },
 };
 use prost::Message;
@@ -102,15 +103,31 @@ impl Queries {
             };
             let sandbox = request.sandbox.as_ref().map(id);
             let index = sandbox.as_deref().map(|sandbox| Index::TakenOf { tenant, sandbox });
-            let index = index.or(by_label(tenant, labels)).unwrap_or(Index::Tenant(tenant));
+            let all = match request.kind() {
+                Kind::Step => Index::StepSnapshots(tenant),
+                _ => Index::Tenant(tenant),
+            };
+            let index = index.or(by_label(tenant, labels)).unwrap_or(all);
             let matches = |info: &Snapshot| {
-                request.kind.is_none_or(|kind| kind == info.kind) && has_all(&info.labels, labels)
+                request.kind.map_or(info.kind() != Kind::Step, |kind| kind == info.kind)
+                    && has_all(&info.labels, labels)
             };
             let rows = paging.rows(&ledger.snapshots, index);
             paging.page(rows.map(|row| (row.serial, Some(row.info).filter(matches))))
         };
         let (items, next_cursor) = self.cx.replica.read(read).await?;
         Ok(SnapshotPage { items, next_cursor })
+    }
+
+    pub async fn list_steps(&self, call: &Call, request: &ListStepsRequest) -> Result<StepPage> {
+        let paging = Paging::new(request.limit, request.cursor.as_deref(), false)?;
+        let read = |ledger: &Ledger| -> Result<_> {
+            let sandbox = ledger.sandbox_with_history(&call.tenant, &request.sandbox)?;
+            let rows = paging.rows(&ledger.steps, Index::Timeline(&sandbox.id));
+            Ok(paging.page(rows.map(|row| (row.info.number, Some(row.view(&sandbox))))))
+        };
+        let (items, next_cursor) = self.cx.replica.read(read).await??;
+        Ok(StepPage { items, next_cursor })
     }
 }
 

@@ -1,16 +1,17 @@
 //! The lifecycle calls: create, update, delete, pause, suspend, resume and wake. Each plans a
 //! command here, and `ledger::lifecycle` applies it.
 
-use std::{num::NonZero, sync::Arc};
+use std::{num::NonZero, sync::Arc, time::Duration};
 
 use coppice_proto::{
     Call, Code, Result, SandboxId,
     cluster::{
-        BASE_TEMPLATE, CreateRequest, ListSandboxesRequest, ReasonCode, ResumeRequest, Route,
-        SandboxFilter, State, UpdateRequest, create_request,
+        BASE_TEMPLATE, CreateRequest, LifetimeChange, ListSandboxesRequest, MapChange, ReasonCode,
+        ResumeRequest, Route, SandboxFilter, State, UpdateRequest, create_request,
     },
 };
 use futures::{StreamExt, TryStreamExt, stream};
+use tokio::time::{Instant, timeout_at};
 
 use super::{
     context::Context,
@@ -33,6 +34,8 @@ use crate::{
 };
 
 const MAX_CONCURRENT_DELETES: usize = 64;
+/// How long a delete waits for the last disk of a sandbox that has `history_s`.
+const LAST_DISK_WAIT: Duration = Duration::from_secs(5);
 
 /// Why a create cannot be proposed yet.
 enum CreateBlocker {
@@ -191,15 +194,32 @@ impl Sandboxes {
                 (size, worker, Source::Warm(flavor))
             }
         };
+        validate::room_for_history(ledger, &call.tenant, &settings)?;
         let target = Target { sandbox, worker: worker.name.clone() };
         Ok(Command::Create(Create { target, settings, size, source: Some(source) }).into())
     }
 
     pub async fn update(&self, call: &Call, request: &UpdateRequest) -> Result<Route> {
         let plan = |ledger: &Ledger| {
-            let Sandbox { id, version, mut settings, .. } =
-                ledger.live_sandbox(&call.tenant, &request.sandbox)?;
+            let sandbox = match changes_only_history_s(request) {
+                true => ledger.sandbox_with_history(&call.tenant, &request.sandbox)?,
+                false => ledger.live_sandbox(&call.tenant, &request.sandbox)?,
+            };
+            let host = sandbox.worker().and_then(|worker| ledger.hosts.get(worker));
+            let Sandbox { id, version, mut settings, .. } = sandbox;
+            let had_history = settings.lifetime.history_s.is_some();
             settings.patch(request)?;
+            if !had_history {
+                validate::room_for_history(ledger, &call.tenant, &settings)?;
+            }
+            if let Some(info) = host.map(|host| &host.worker.info).filter(|it| !it.records_steps)
+                && settings.lifetime.timeline.is_some()
+            {
+                return Err(Code::Conflict.because(format!(
+                    "sandbox {id} is on worker {}, which must be upgraded to record a timeline",
+                    info.name
+                )));
+            }
             settings.note_token_key(ledger, &request.token_key);
             let restart_ttl = request.lifetime.is_some_and(|change| change.ttl_s.is_some());
             Ok(Command::Update(Update { sandbox: id, version, settings, restart_ttl }))
@@ -210,8 +230,7 @@ impl Sandboxes {
 
     pub async fn delete(&self, call: &Call, id_or_name: &str) -> Result<Route> {
         let route = self.commit_delete(call, id_or_name.to_owned()).await?;
-        self.wait_for_cleanup(&route).await;
-        Ok(route)
+        Ok(self.settle_delete(route, Instant::now() + LAST_DISK_WAIT).await)
     }
 
     pub async fn delete_all(&self, call: &Call, filter: SandboxFilter) -> Result<Vec<Route>> {
@@ -231,10 +250,33 @@ impl Sandboxes {
         }
         let deletes = stream::iter(ids).map(|id| self.commit_delete(&call, id));
         let routes: Vec<_> = deletes.buffered(MAX_CONCURRENT_DELETES).try_collect().await?;
-        for route in &routes {
-            self.wait_for_cleanup(route).await;
+        let deadline = Instant::now() + LAST_DISK_WAIT;
+        Ok(stream::iter(routes).then(|it| self.settle_delete(it, deadline)).collect().await)
+    }
+
+    /// Waits a short while for a deleted sandbox's worker to be done with it. Returns its route,
+    /// which by then names its last disk if it keeps one.
+    async fn settle_delete(&self, mut route: Route, deadline: Instant) -> Route {
+        if let Some(kept) = route.sandbox.as_ref().filter(|it| it.history_until_unix_ms.is_some()) {
+            let id = SandboxId::from_stored(&kept.id);
+            _ = timeout_at(deadline, self.wait_for_last_disk(&id)).await;
+            let read = |it: &Ledger| Some(it.route(&it.sandboxes.get(id.as_str())?));
+            route = self.cx.replica.read_local(read).unwrap_or(route);
         }
-        Ok(routes)
+        self.wait_for_cleanup(&route).await;
+        route
+    }
+
+    /// Waits while a worker that can be reached is saving a deleted sandbox's last disk.
+    pub async fn wait_for_last_disk(&self, id: &SandboxId) {
+        let changes = self.cx.replica.feed.subscribe(Topic::Sandbox(id.clone()));
+        let is_saving = |sandbox: Sandbox| {
+            sandbox.is_saving_last_disk() && self.fleet.presence.check_reachable(&sandbox).is_ok()
+        };
+        while self.cx.replica.read_local(|it| it.sandboxes.get(id.as_str())).is_some_and(is_saving)
+        {
+            changes.next().await;
+        }
     }
 
     async fn commit_delete(&self, call: &Call, id_or_name: String) -> Result<Route> {
@@ -372,4 +414,23 @@ impl Sandboxes {
         let own = ledger.tenants.get(tenant).and_then(|tenant| tenant.checkpoint_s);
         own.map_or(self.cx.config.checkpoint_s, NonZero::new).map(NonZero::get)
     }
+}
+
+/// Whether an update is the one kind that a deleted sandbox accepts.
+fn changes_only_history_s(request: &UpdateRequest) -> bool {
+    let UpdateRequest {
+        sandbox: _,
+        name: None,
+        labels,
+        env,
+        lifetime: Some(change @ LifetimeChange { history_s: Some(_), .. }),
+        public_ports: None,
+        token_key: _,
+        rewrite_host: None,
+    } = request
+    else {
+        return false;
+    };
+    labels.iter().chain(env).all(|it| *it == MapChange::default())
+        && LifetimeChange { history_s: None, ..*change } == LifetimeChange::default()
 }

@@ -82,6 +82,9 @@ impl Settings {
                 "failover restores the last checkpoint, so checkpoint_s may not be null".into(),
             ));
         }
+        let Lifetime { timeline, history_s, .. } = self.lifetime;
+        timeline.map(|steps| within("timeline", steps, limits::TIMELINE)).transpose()?;
+        history_s.map(|time| within("history_s", time, limits::HISTORY_S)).transpose()?;
         seconds("ttl_s", self.lifetime.ttl_s)?;
         seconds("idle_suspend_s", self.lifetime.idle_suspend_s)?;
         seconds("retain_s", self.lifetime.retain_s)?;
@@ -110,6 +113,8 @@ fn change_lifetime(lifetime: &mut Lifetime, change: LifetimeChange) {
         (&mut lifetime.idle_suspend_s, change.idle_suspend_s),
         (&mut lifetime.retain_s, change.retain_s),
         (&mut lifetime.checkpoint_s, change.checkpoint_s),
+        (&mut lifetime.history_s, change.history_s),
+        (&mut lifetime.timeline, change.timeline),
     ];
     for (time, change) in times {
         *time = change.map_or(*time, |seconds| seconds.value);

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use async_stream::try_stream;
 use coppice_proto::{
-    Call, Code, Result, SandboxId,
+    Call, Code, Result, SandboxId, SnapshotId,
     cluster::{
-        BranchReply, BranchRequest, CreateSnapshotRequest, DiskPiece, RollbackRequest, Route,
-        Snapshot, State, disk_piece::Piece,
+        BranchReply, BranchRequest, Class, CreateSnapshotRequest, DiskPiece, KeepSnapshotRequest,
+        RollbackRequest, Route, Size, Snapshot, State, disk_piece::Piece,
     },
 };
 use coppice_storage::ImageRef;
@@ -25,8 +25,8 @@ use crate::{
     ledger::{Ledger, Usage},
     storage::store_error,
     stored::{
-        Branch, CaptureIds, Command, Copies, Rollback, Sandbox, Settings, TakeSnapshot, Target,
-        open_upload::Parent,
+        Answer, Branch, BranchSnapshot, CaptureIds, Command, Copies, KeepSnapshot, Rollback,
+        Sandbox, Settings, TakeSnapshot, Target, open_upload::Parent,
     },
 };
 
@@ -62,6 +62,18 @@ impl Snapshots {
             Ok(Command::TakeSnapshot(TakeSnapshot { sandbox: sandbox.id, capture_ids, options }))
         };
         self.proposer.propose_in_order(call, &request.sandbox, plan).await?.into_snapshot()
+    }
+
+    pub async fn keep(&self, call: &Call, request: KeepSnapshotRequest) -> Result<Snapshot> {
+        let KeepSnapshotRequest { snapshot: source, name, labels, ttl_s } = request;
+        let request = CreateSnapshotRequest { name, labels, ttl_s, ..Default::default() };
+        let options = validate::snapshot_options(&request)?;
+        let plan = |ledger: &Ledger| {
+            let source = ledger.snapshot(&call.tenant, &source)?.info.id;
+            let (id, options) = (SnapshotId::random().into(), options.clone());
+            Ok(Command::KeepSnapshot(KeepSnapshot { source, id, options }))
+        };
+        self.proposer.propose_now(call, plan).await?.into_snapshot()
     }
 
     pub async fn delete_snapshot(&self, call: &Call, id_or_name: &str) -> Result<()> {
@@ -107,47 +119,83 @@ impl Snapshots {
 
     pub async fn branch(&self, call: &Call, request: &BranchRequest) -> Result<BranchReply> {
         validate::branch_count(request.count)?;
-        let plan = |ledger: &Ledger, source: Sandbox| {
-            let class = Some(ledger.live_class(&source)?);
-            let mut settings = Settings {
-                name: None,
-                public_ports: Vec::new(),
-                token_keys: Vec::new(),
-                ..source.settings.clone()
-            };
-            settings.note_token_key(ledger, &request.token_key);
-            settings.exposure.clone_from(&request.exposure);
-            settings.extend(&request.labels, &request.env, request.lifetime)?;
-            if let Some(network) = request.network.clone() {
-                settings.outbound = Some(validate::outbound(ledger, &call.tenant, network)?);
-            }
-            let wanted = Usage::running(source.size, request.count.into());
-            ledger.check_quota(&call.tenant, Usage::default(), wanted)?;
-            let cached_on = source.worker().or(source.last_worker.as_deref());
-            let (requirements, mut placer) = (
-                Requirements {
-                    cached_on,
-                    is_new: true,
-                    ..Requirements::new(source.size, class, &settings)
-                },
-                self.fleet.placer(ledger),
-            );
-            let target = |_| {
-                Ok(Target {
-                    sandbox: SandboxId::random().into(),
-                    worker: placer.place(&requirements)?.name.clone(),
-                })
-            };
-            let targets = (0..request.count).map(target).collect::<Result<_>>()?;
-            let copies = Copies { settings, targets };
-            Ok(Command::Branch(Branch {
-                sandbox: source.id,
-                capture_ids: CaptureIds::random(),
-                copies,
-            }))
+        let answer = match &request.snapshot {
+            Some(snapshot) => self.branch_snapshot(call, request, snapshot).await?,
+            None => self.branch_present(call, request).await?,
         };
-        let answer = self.proposer.propose_in_order(call, &request.sandbox, plan).await?;
         Ok(BranchReply { snapshot: answer.snapshot, items: answer.routes })
+    }
+
+    async fn branch_present(&self, call: &Call, request: &BranchRequest) -> Result<Answer> {
+        let plan = |ledger: &Ledger, source: Sandbox| {
+            let machine = (source.size, ledger.live_class(&source)?);
+            let copies = self.plan_copies(ledger, request, &source, machine)?;
+            let capture_ids = CaptureIds::random();
+            Ok(Command::Branch(Branch { sandbox: source.id, capture_ids, copies }))
+        };
+        self.proposer.propose_in_order(call, &request.sandbox, plan).await
+    }
+
+    async fn branch_snapshot(
+        &self,
+        call: &Call,
+        request: &BranchRequest,
+        id_or_name: &str,
+    ) -> Result<Answer> {
+        let plan = |ledger: &Ledger| {
+            let source = ledger.sandbox_with_history(&call.tenant, &request.sandbox)?;
+            let snapshot = ledger.snapshot(&call.tenant, id_or_name)?;
+            let (size, Snapshot { id, sandbox, class, .. }) = (snapshot.size(), snapshot.info);
+            if sandbox != source.id {
+                let message = format!("snapshot {id} is of sandbox {sandbox}, not {}", source.id);
+                return Err(Code::InvalidRequest.because(message));
+            }
+            let class = class.ok_or_else(|| {
+                Code::Conflict.because(format!(
+                    "snapshot {id} holds only a disk; create from it with disk_only"
+                ))
+            })?;
+            let copies = self.plan_copies(ledger, request, &source, (size, class))?;
+            Ok(Command::BranchSnapshot(BranchSnapshot { snapshot: id, copies }))
+        };
+        self.proposer.propose_now(call, plan).await
+    }
+
+    /// Chooses the settings and the workers of a branch's copies of a machine of `source`.
+    fn plan_copies(
+        &self,
+        ledger: &Ledger,
+        request: &BranchRequest,
+        source: &Sandbox,
+        (size, class): (Size, Class),
+    ) -> Result<Copies> {
+        let mut settings = Settings {
+            name: None,
+            public_ports: Vec::new(),
+            token_keys: Vec::new(),
+            ..source.settings.clone()
+        };
+        settings.note_token_key(ledger, &request.token_key);
+        settings.exposure.clone_from(&request.exposure);
+        settings.extend(&request.labels, &request.env, request.lifetime)?;
+        if let Some(network) = request.network.clone() {
+            settings.outbound = Some(validate::outbound(ledger, &source.tenant, network)?);
+        }
+        validate::room_for_history(ledger, &source.tenant, &settings)?;
+        let wanted = Usage::running(size, request.count.into());
+        ledger.check_quota(&source.tenant, Usage::default(), wanted)?;
+        let requirements = Requirements {
+            cached_on: source.worker().or(source.last_worker.as_deref()),
+            is_new: true,
+            ..Requirements::new(size, Some(class), &settings)
+        };
+        let mut placer = self.fleet.placer(ledger);
+        let target = |_| {
+            let worker = placer.place(&requirements)?.name.clone();
+            Ok(Target { sandbox: SandboxId::random().into(), worker })
+        };
+        let targets = (0..request.count).map(target).collect::<Result<_>>()?;
+        Ok(Copies { settings, targets })
     }
 
     pub async fn export_disk(

@@ -1,13 +1,16 @@
 //! The limits on what tenants and workers send. They are checked before an entry is made, never
 //! while it is applied, so that changing one cannot change what an old log means.
 
-use std::{collections::BTreeMap, ops::RangeInclusive};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::RangeInclusive,
+};
 
 use coppice_proto::{
-    Code, Error, Result, SandboxId, SnapshotId,
+    Code, Error, Result, SandboxId, SnapshotId, UploadId,
     cluster::{
         ApiKey, Captured, Class, CreateSnapshotRequest, Heartbeat, Images, Network, Reason,
-        SandboxReport, Size, SizeChoice, WorkerInfo, sandbox_report::Payload,
+        SandboxReport, Size, SizeChoice, StepBatch, WorkerInfo, sandbox_report::Payload,
     },
     limits,
     network::Policy,
@@ -17,7 +20,7 @@ use prost::Message;
 use crate::{
     ledger::Ledger,
     storage::references,
-    stored::{OutboundPolicy, SnapshotOptions},
+    stored::{OutboundPolicy, Settings, SnapshotOptions},
 };
 
 const NAME_BYTES: usize = 63;
@@ -30,6 +33,12 @@ const REASON_CODE_BYTES: usize = 64;
 const REASON_BYTES: usize = 8 << 10;
 /// The size of a worker's registration or heartbeat, or of the images that it reports.
 const WORKER_MESSAGE_BYTES: usize = 4 << 10;
+/// Deleted sandboxes count against no quota, so those that keep their history have this limit.
+const KEPT_HISTORIES: usize = 10_000;
+const BATCH_SNAPSHOTS: usize = 16;
+const BATCH_STEPS: usize = 1024;
+const STEP_TEXT_BYTES: usize = 1 << 10;
+const COMMAND_ID_BYTES: usize = 64;
 
 pub type Map = BTreeMap<String, String>;
 
@@ -93,6 +102,17 @@ pub fn snapshot_options(request: &CreateSnapshotRequest) -> Result<SnapshotOptio
         request.clone();
     let [drop_memory, take_labels] = [drop_memory, take_labels].map(|on| on.then_some(true));
     Ok(SnapshotOptions { name, labels, ttl_s, drop_memory, take_labels })
+}
+
+/// Checks that one more sandbox may have `history_s`. A delete itself is never refused.
+pub fn room_for_history(ledger: &Ledger, tenant: &str, settings: &Settings) -> Result<()> {
+    if settings.lifetime.history_s.is_none() || ledger.kept_histories(tenant) < KEPT_HISTORIES {
+        return Ok(());
+    }
+    Err(Code::LimitExceeded.because(format!(
+        "tenant {tenant} keeps the history of {KEPT_HISTORIES} deleted sandboxes; wait for some to \
+         expire, set their history_s to null, or leave history_s out"
+    )))
 }
 
 pub fn seconds(field: &str, value: Option<u32>) -> Result<()> {
@@ -206,7 +226,7 @@ pub fn key(key: &ApiKey, now_ms: u64) -> Result<()> {
 }
 
 /// Truncates a report's texts. A report with invalid images is turned into a failure, and that
-/// error is returned.
+/// error is returned. An invalid batch of steps is dropped whole.
 pub fn report(report: &mut SandboxReport) -> Result<()> {
     let bound = |reason: &mut Reason| {
         let code = clip(&reason.code, REASON_CODE_BYTES);
@@ -215,6 +235,12 @@ pub fn report(report: &mut SandboxReport) -> Result<()> {
     match &mut report.payload {
         Some(Payload::Died(reason)) => bound(reason),
         Some(Payload::Health(health)) => health.problem.iter_mut().for_each(bound),
+        Some(Payload::Steps(batch)) => {
+            if let Err(error) = step_batch(batch) {
+                report.payload = None;
+                return Err(error);
+            }
+        }
         Some(Payload::Finished(finished)) => {
             finished.error.iter_mut().for_each(bound);
             if let Some(Err(error)) = finished.captured.as_ref().map(images) {
@@ -237,6 +263,38 @@ pub fn report(report: &mut SandboxReport) -> Result<()> {
     Ok(())
 }
 
+fn step_batch(batch: &mut StepBatch) -> Result<()> {
+    let StepBatch { upload, next_upload, snapshots, steps, .. } = batch;
+    let refuse = |why: &str| Err(invalid(format!("the worker's steps are unsound: {why}")));
+    if snapshots.len() > BATCH_SNAPSHOTS || steps.len() > BATCH_STEPS {
+        return refuse(&format!("over {BATCH_SNAPSHOTS} snapshots or {BATCH_STEPS} steps"));
+    }
+    if !UploadId::could_be(next_upload) || next_upload == upload {
+        return refuse("the next upload needs a new id");
+    }
+    if upload.is_empty() && !snapshots.is_empty() {
+        return refuse("no open upload protected its snapshots");
+    }
+    let mut ids = BTreeSet::new();
+    for snapshot in snapshots.iter() {
+        if !SnapshotId::could_be(&snapshot.id) || !ids.insert(&snapshot.id) {
+            return refuse("each snapshot needs a new id");
+        }
+        images(&snapshot.captured.clone().unwrap_or_default())?;
+    }
+    let rise = steps.is_sorted_by(|earlier, later| earlier.number < later.number);
+    if !rise || steps.iter().any(|step| step.number == u64::MAX) {
+        return refuse("their numbers must rise");
+    }
+    let cut = |text: &mut String, bytes| text.truncate(text.floor_char_boundary(bytes));
+    for step in steps {
+        cut(&mut step.command, COMMAND_ID_BYTES);
+        cut(&mut step.text, STEP_TEXT_BYTES);
+        step.end.iter_mut().for_each(|end| cut(&mut end.reason, REASON_CODE_BYTES));
+    }
+    Ok(())
+}
+
 /// Validates captured images. One unreadable reference in the ledger would stop every collection.
 pub fn images(captured: &Captured) -> Result<Images> {
     let invalid_images = |why: &str| invalid(format!("the worker's images are unsound: {why}"));
@@ -245,7 +303,7 @@ pub fn images(captured: &Captured) -> Result<Images> {
         class.is_some() && parts.iter().all(|part| !part.is_empty())
     };
     let machine = images.machine.as_ref();
-    if images.encoded_len() > WORKER_MESSAGE_BYTES {
+    if images.encoded_len() + captured.history.len() > WORKER_MESSAGE_BYTES {
         return Err(invalid_images(&format!(
             "their references are over {WORKER_MESSAGE_BYTES} bytes"
         )));
@@ -253,7 +311,8 @@ pub fn images(captured: &Captured) -> Result<Images> {
     if images.disk.is_empty() || !machine.is_none_or(|m| whole(&m.class, [&m.memory, &m.devices])) {
         return Err(invalid_images("a part is missing"));
     }
-    references(&images).map_err(|error| invalid_images(&error.message))?;
+    let history = Images { disk: captured.history.clone(), machine: None };
+    references(&images).and(references(&history)).map_err(|it| invalid_images(&it.message))?;
     Ok(images)
 }
 

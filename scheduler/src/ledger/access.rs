@@ -5,7 +5,7 @@ use coppice_proto::{Code, Result, cluster};
 
 use super::{ApplyResult, Index, Ledger, Transaction, table::Row};
 use crate::stored::{
-    EgressRoot, Sandbox, Secret, SetNetwork, SetSecret,
+    EgressRoot, OutboundPolicy, Sandbox, Secret, SetNetwork, SetSecret,
     revoked_access::{DeletedSecret, Subject},
 };
 
@@ -83,9 +83,14 @@ impl Transaction<'_> {
 }
 
 impl Sandbox {
+    /// The policy that its worker must enforce. A deleted sandbox may reach nothing.
+    pub fn enforced_policy(&self) -> Option<&OutboundPolicy> {
+        self.settings.outbound.as_ref().filter(|_| !self.is_saving_last_disk())
+    }
+
     /// The names of the secrets that its policy uses.
     pub fn secrets(&self) -> impl Iterator<Item = &str> {
-        self.settings.outbound.iter().flat_map(|it| &it.secrets).map(String::as_str)
+        self.enforced_policy().into_iter().flat_map(|it| &it.secrets).map(String::as_str)
     }
 
     pub(super) fn network(&self) -> Option<cluster::Network> {

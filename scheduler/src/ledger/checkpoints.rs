@@ -3,10 +3,10 @@
 //! Only a worker can tell whether a sandbox has changed, so the worker reports when a checkpoint is
 //! due. A placement whose worker has not said that it does so is checkpointed by the clock.
 
-use coppice_proto::cluster::{Reason, State};
+use coppice_proto::cluster::{Empty, Reason, State};
 
-use super::{Index, Ledger, Transaction, rows::after};
-use crate::stored::{Placement, Sandbox};
+use super::{ApplyResult, Index, Ledger, Transaction, rows::after};
+use crate::stored::{Checkpoint, Placement, Sandbox, capture::Purpose};
 
 /// One or two failures are an ordinary hiccup of the store, and are retried within seconds.
 const FAILURES_TO_REPORT: u32 = 3;
@@ -49,6 +49,14 @@ impl Placement {
 }
 
 impl Transaction<'_> {
+    pub(super) fn checkpoint(&mut self, checkpoint: Checkpoint) -> ApplyResult {
+        let sandbox = self.without_operation(&checkpoint.sandbox)?;
+        if sandbox.is_saved() {
+            return self.done(&sandbox);
+        }
+        self.capture(sandbox, checkpoint.capture_ids, Purpose::Read(Empty {}))
+    }
+
     /// The migration to format 4. Earlier formats did not record whether a sandbox had asked for
     /// no checkpoints or had said nothing, so all of them get the safe choice.
     pub(super) fn enable_checkpoints(&mut self, interval_s: u32) {

@@ -250,6 +250,9 @@ impl Transaction<'_> {
 
     /// Ends the placement of a sandbox whose VM is gone, and rolls it back to its last saved state.
     pub(super) fn recover_lost_vm(&mut self, mut sandbox: Sandbox, reason: Reason) {
+        if sandbox.is_saving_last_disk() {
+            return self.keep_last_disk(&mut sandbox, None);
+        }
         if sandbox.is_unconfirmed() {
             return self.suspend_unconfirmed(sandbox);
         }
@@ -285,7 +288,8 @@ impl Transaction<'_> {
     }
 
     /// Records how far back a placed sandbox goes, now that its VM is lost.
-    pub(super) fn note_recovery(&self, sandbox: &mut Sandbox, reason: &Reason) {
+    pub(super) fn note_recovery(&mut self, sandbox: &mut Sandbox, reason: &Reason) {
+        self.move_to_step(sandbox, sandbox.head_step);
         let running = sandbox.placement().filter(|it| it.settled() != State::Unspecified);
         if let Some(placement) = running.filter(|_| self.ledger.has_format_4()) {
             sandbox.last_recovery = Some(Recovery {

@@ -1,5 +1,5 @@
 //! Applies the lifecycle commands. Most only begin an operation. The worker's report ends it, in
-//! `reports`.
+//! `reports`. Deletes are in `deletion`.
 //!
 //! ```text
 //! starting ─► running ◄─► paused          a VM that dies ─► failed
@@ -9,7 +9,7 @@
 
 use coppice_proto::{
     Code, Epoch, Error,
-    cluster::{Empty, Images, Lifetime, Reason, ReasonCode, Size, State},
+    cluster::{Empty, Images, Lifetime, Size, State},
 };
 
 use super::{ApplyResult, Refusal, Transaction, Usage, query::class};
@@ -61,20 +61,26 @@ impl Transaction<'_> {
     }
 
     pub(super) fn update(&mut self, update: Update) -> ApplyResult {
-        let mut sandbox = self.ledger.live_sandbox(&self.tenant, &update.sandbox)?;
+        let mut sandbox = self.ledger.sandbox_with_history(&self.tenant, &update.sandbox)?;
         if sandbox.version != update.version {
             return Err(Refusal::Outdated);
+        }
+        if sandbox.keeps_history() {
+            return self.change_history_s(sandbox, update.settings.lifetime.history_s);
         }
         self.ledger.check_name(&self.tenant, update.settings.name.as_deref(), &sandbox.id)?;
 
         let idle_changed =
             sandbox.settings.lifetime.idle_suspend_s != update.settings.lifetime.idle_suspend_s;
-        let Lifetime { failover, checkpoint_s, .. } = update.settings.lifetime;
+        let Lifetime { failover, checkpoint_s, timeline, .. } = update.settings.lifetime;
         sandbox.settings = update.settings;
         if let Some(placement) = sandbox.placement_mut() {
             placement.idle &= !idle_changed;
             if checkpoint_s.is_none() {
                 placement.clear_checkpoint();
+            }
+            if timeline.is_some() {
+                placement.step_upload.get_or_insert_default();
             }
             if failover {
                 placement.failover_since.get_or_insert(self.ledger.header.revision);
@@ -86,17 +92,7 @@ impl Transaction<'_> {
             sandbox.restart_ttl(self.now_ms);
         }
         self.save(&mut sandbox);
-        self.done(&sandbox)
-    }
-
-    pub(super) fn delete(&mut self, id: &str) -> ApplyResult {
-        let mut sandbox = self.ledger.sandbox(&self.tenant, id)?;
-        if sandbox.state() != State::Deleted {
-            self.delete_sandbox(
-                &mut sandbox,
-                ReasonCode::Requested.because("a client asked for it"),
-            );
-        }
+        self.expire_steps(&sandbox);
         self.done(&sandbox)
     }
 
@@ -179,17 +175,32 @@ impl Transaction<'_> {
         &mut self,
         Rollback { sandbox, snapshot, worker }: &Rollback,
     ) -> ApplyResult {
-        let mut sandbox = self.without_operation(sandbox)?;
+        let sandbox = self.without_operation(sandbox)?;
         let snapshot = self.ledger.snapshot(&self.tenant, snapshot)?;
         let size = snapshot.size();
         self.ledger.check_growth(&sandbox, size)?;
         self.ledger.check_capacity([worker], size, class(&snapshot.images), sandbox.placement())?;
 
-        let Sandbox { template, head, disk_synced, parent, .. } = child_of(&snapshot);
+        let caller = self.caller.clone();
+        self.start_from(sandbox, &snapshot, worker.clone(), Cause::Rollback.into(), caller);
+        self.pending()
+    }
+
+    /// Replaces a sandbox's machine with a snapshot's, in a new generation.
+    pub(super) fn start_from(
+        &mut self,
+        mut sandbox: Sandbox,
+        snapshot: &Snapshot,
+        worker: String,
+        start: Start,
+        caller: Caller,
+    ) {
+        let Sandbox { template, head, disk_synced, parent, size, .. } = child_of(snapshot);
         sandbox = Sandbox { template, head, disk_synced, parent, size, wakeable: false, ..sandbox };
         sandbox.generation += 1;
-        self.start(sandbox, worker.clone(), size, Cause::Rollback.into(), self.caller.clone());
-        self.pending()
+        let step = snapshot.step.filter(|_| snapshot.info.sandbox == sandbox.id);
+        self.move_to_step(&mut sandbox, step);
+        self.start(sandbox, worker, size, start, caller);
     }
 
     /// Returns a live sandbox. The plan is outdated if the sandbox has an operation under way.
@@ -205,7 +216,9 @@ impl Transaction<'_> {
         settings: Settings,
     ) -> Sandbox {
         let serial = self.next_serial();
-        Sandbox { id, settings, serial, created_ms: self.now_ms, generation: 1, ..sandbox }
+        let base_disk = self.ledger.has_format_4().then(|| sandbox.head.disk.clone());
+        let created_ms = self.now_ms;
+        Sandbox { id, settings, serial, created_ms, generation: 1, base_disk, ..sandbox }
     }
 
     /// Gives a sandbox a new placement, in place of any that it has.
@@ -232,7 +245,9 @@ impl Transaction<'_> {
         let failover_since = sandbox.settings.lifetime.failover.then_some(header.revision);
         let host = self.ledger.hosts.get(&worker).filter(|_| origin.machine.is_none());
         let booted_in = host.and_then(|host| host.worker.info.class.clone());
-        let placement = Placement { worker, size, origin, operation, ..Placement::default() };
+        let step_upload = sandbox.settings.lifetime.timeline.map(|_| String::new());
+        let placement =
+            Placement { worker, size, origin, operation, step_upload, ..Placement::default() };
         let placement =
             Placement { failover_since, booted_in, standby, template_memory, ..placement };
         sandbox.phase = Some(Phase::Placed(placement));
@@ -256,47 +271,12 @@ impl Transaction<'_> {
     fn begin(&mut self, mut sandbox: Sandbox, kind: Kind) -> ApplyResult {
         let (id, caller) = (self.ledger.header.revision, self.caller.clone());
         let placement = sandbox.placement_mut().ok_or(Refusal::Outdated)?;
+        if matches!(kind, Kind::Unpause(_)) {
+            placement.saved_at_rest = None;
+        }
         placement.operation = Some(Operation { id, caller, kind: Some(kind) });
         self.save(&mut sandbox);
         self.pending()
-    }
-
-    /// Deletes a sandbox whatever it is doing, and fails the call that was waiting for it.
-    pub(super) fn delete_sandbox(&mut self, sandbox: &mut Sandbox, reason: Reason) {
-        let interrupted = sandbox.operation().cloned();
-        let message = format!("sandbox {} was deleted: {}", sandbox.id, reason.message);
-        self.mark_deleted(sandbox, reason);
-        match interrupted {
-            Some(Operation { caller, kind: Some(Kind::Start(start)), .. })
-                if start.cause() == Cause::Create =>
-            {
-                self.abort_group(&start.group, &caller, &Code::Conflict.because(message).into());
-            }
-            Some(Operation { caller, .. }) => {
-                self.answer(&caller, Err(Code::NotFound.because(message)));
-            }
-            None => {}
-        }
-    }
-
-    /// Deletes a group of new sandboxes, because one of them will never start.
-    pub(super) fn abort_group(&mut self, group: &[String], caller: &Caller, reason: &Reason) {
-        for id in group {
-            let Some(mut member) = self.ledger.sandboxes.get(id) else { continue };
-            match member.state() {
-                State::Deleted => {}
-                State::Starting => self.mark_deleted(&mut member, reason.clone()),
-                _ => self.delete_sandbox(&mut member, reason.clone()),
-            }
-        }
-        self.answer(caller, Err(reason.clone().into()));
-    }
-
-    fn mark_deleted(&mut self, sandbox: &mut Sandbox, reason: Reason) {
-        sandbox.phase = Some(Phase::DeletedMs(self.now_ms));
-        (sandbox.reason, sandbox.expires_ms) = (Some(reason), None);
-        (sandbox.head, sandbox.reschedule, sandbox.standby) = (Images::default(), None, None);
-        self.save(sandbox);
     }
 }
 

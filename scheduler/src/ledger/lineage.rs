@@ -1,13 +1,14 @@
 //! Snapshots and branches.
 //!
 //! An automatic snapshot lives while a sandbox references it, as its latest or as the one that it
-//! was branched from. Each sandbox also keeps its own images, so any snapshot is safe to delete.
+//! was branched from, or while a step does. Each sandbox also keeps its own images, so any snapshot
+//! is safe to delete.
 
 use std::collections::BTreeMap;
 
 use coppice_proto::{
     Code, Error,
-    cluster::{self, Captured, snapshot::Kind},
+    cluster::{self, Captured, State, snapshot::Kind},
 };
 
 use super::{
@@ -17,8 +18,8 @@ use super::{
     rows::after,
 };
 use crate::stored::{
-    Answer, Branch, Caller, Copies, Sandbox, Snapshot, SnapshotOptions, Start, TakeSnapshot,
-    capture::Purpose,
+    Answer, Branch, BranchSnapshot, Caller, Copies, KeepSnapshot, Sandbox, Snapshot,
+    SnapshotOptions, Start, TakeSnapshot, capture::Purpose,
 };
 
 impl Transaction<'_> {
@@ -33,6 +34,38 @@ impl Transaction<'_> {
         let snapshot =
             self.record_snapshot(&mut sandbox, capture_ids.snapshot, Kind::User, options, saved);
         Ok(Outcome::Done(Answer { snapshot: Some(snapshot.info), ..Answer::default() }.into()))
+    }
+
+    pub(super) fn keep_snapshot(&mut self, keep: KeepSnapshot) -> ApplyResult {
+        let KeepSnapshot { source, id, options } = keep;
+        let source = self.ledger.snapshot(&self.tenant, &source)?;
+        self.check_new_snapshot(&self.tenant, &options)?;
+        let info = cluster::Snapshot {
+            id,
+            name: options.name,
+            kind: Kind::User.into(),
+            parent: Some(source.info.id.clone()),
+            changed_bytes: 0,
+            uploaded_bytes: 0,
+            labels: options.labels,
+            created_unix_ms: self.now_ms,
+            expires_unix_ms: options.ttl_s.map(|ttl_s| after(self.now_ms, ttl_s)),
+            ..source.info.clone()
+        };
+        let kept = Snapshot { info, serial: self.next_serial(), ..source };
+        self.add_snapshot(&kept);
+        Ok(Outcome::Done(Answer { snapshot: Some(kept.info), ..Answer::default() }.into()))
+    }
+
+    pub(super) fn branch_snapshot(&mut self, branch: BranchSnapshot) -> ApplyResult {
+        let BranchSnapshot { snapshot, copies } = branch;
+        let snapshot = self.ledger.snapshot(&self.tenant, &snapshot)?;
+        let wanted = Usage::running(snapshot.size(), copies.targets.len() as u64);
+        self.ledger.check_quota(&self.tenant, Usage::default(), wanted)?;
+        let workers = copies.targets.iter().map(|target| &target.worker);
+        self.ledger.check_capacity(workers, snapshot.size(), class(&snapshot.images), None)?;
+        self.start_copies(&snapshot, copies, &self.caller.clone());
+        self.pending()
     }
 
     pub(super) fn branch(
@@ -99,9 +132,9 @@ impl Transaction<'_> {
         if options.take_labels() {
             self.take_labels(&sandbox.tenant, &options.labels);
         }
-        let images = captured.images.unwrap_or_default();
+        let images = captured.images.clone().unwrap_or_default();
         // The sandbox's head keeps the memory all the same, since its next upload builds on that.
-        let kept = if options.drop_memory() { disk_of(&images) } else { images.clone() };
+        let kept = if options.drop_memory() { disk_of(&images) } else { images };
         let info = cluster::Snapshot {
             id: id.clone(),
             tenant: sandbox.tenant.clone(),
@@ -119,20 +152,43 @@ impl Transaction<'_> {
             created_unix_ms: self.now_ms,
             expires_unix_ms: options.ttl_s.map(|ttl_s| after(self.now_ms, ttl_s)),
         };
-        let (serial, env) = (self.next_serial(), sandbox.settings.env.clone());
+        let env = if kind == Kind::Step { BTreeMap::new() } else { sandbox.settings.env.clone() };
+        let base_disk = sandbox.base_disk.clone().filter(|_| kind == Kind::User);
         let worker = sandbox.worker().map(str::to_owned).or(sandbox.last_worker.clone());
-        let snapshot = Snapshot { info, serial, images: kept, env, worker };
-        self.ledger.snapshots.put(&snapshot);
-        self.ledger.move_usage(&sandbox.tenant, Usage::default(), snapshot.usage());
+        let (serial, step) = (self.next_serial(), sandbox.step);
+        let snapshot = Snapshot { info, serial, images: kept, env, worker, base_disk, step };
+        self.add_snapshot(&snapshot);
+        self.advance_head(sandbox, captured);
+        // Saving may have pruned its parent.
+        self.ledger.snapshots.get(&id).unwrap_or(snapshot)
+    }
 
-        let previous = std::mem::replace(&mut sandbox.head, images);
-        sandbox.disk_synced = captured.disk_synced;
+    /// Records a capture that nobody keeps. That of a failed sandbox has no memory, and so does not
+    /// replace the snapshot that its user may want to roll back to.
+    pub(super) fn record_checkpoint(&mut self, sandbox: &mut Sandbox, id: String, new: Captured) {
+        if sandbox.state() == State::Failed {
+            self.advance_head(sandbox, new);
+        } else {
+            self.record_snapshot(sandbox, id, Kind::Checkpoint, SnapshotOptions::default(), new);
+        }
+    }
+
+    /// Saves the sandbox with what was captured as its head.
+    fn advance_head(&mut self, sandbox: &mut Sandbox, captured: Captured) {
+        let previous = std::mem::replace(&mut sandbox.head, captured.images.unwrap_or_default());
+        (sandbox.disk_synced, sandbox.head_step) = (captured.disk_synced, sandbox.step);
+        if !captured.history.is_empty() {
+            sandbox.history = Some(captured.history);
+        }
         if let Some(placement) = sandbox.placement_mut() {
             placement.previous_head = Some(previous);
         }
         self.save(sandbox);
-        // Saving may have pruned its parent.
-        self.ledger.snapshots.get(&id).unwrap_or(snapshot)
+    }
+
+    fn add_snapshot(&mut self, snapshot: &Snapshot) {
+        self.ledger.snapshots.put(snapshot);
+        self.ledger.move_usage(&snapshot.info.tenant, Usage::default(), snapshot.usage());
     }
 
     /// Removes these labels from the snapshots that have them all.
@@ -152,9 +208,10 @@ impl Transaction<'_> {
         Ok(())
     }
 
-    /// Removes a snapshot if nobody asked for it and no sandbox holds it.
+    /// Removes a snapshot if nobody asked for it and no sandbox or step holds it.
     pub(super) fn prune(&mut self, id: &str) {
-        let held = self.ledger.sandboxes.any(Index::Children(id));
+        let holders = Index::Children(id);
+        let held = self.ledger.sandboxes.any(holders) || self.ledger.steps.any(holders);
         if !held && self.ledger.snapshots.get(id).is_some_and(|it| it.info.kind() != Kind::User) {
             self.remove_snapshot(id);
         }
@@ -164,6 +221,7 @@ impl Transaction<'_> {
     pub(super) fn remove_snapshot(&mut self, id: &str) {
         let Some(removed) = self.ledger.snapshots.remove(id) else { return };
         self.ledger.move_usage(&removed.info.tenant, removed.usage(), Usage::default());
+        self.unlink_steps(id);
         let snapshots: Vec<_> = self.ledger.snapshots.find(Index::Children(id)).collect();
         for mut child in snapshots {
             child.info.parent.clone_from(&removed.info.parent);
@@ -180,8 +238,20 @@ impl Transaction<'_> {
     }
 }
 
+impl Snapshot {
+    /// Fills in what an automatic snapshot leaves to its sandbox's row, to save memory: the base
+    /// disk, and for a step the environment. One that outlives that data is stored complete.
+    pub(super) fn completed_by(mut self, sandbox: &Sandbox) -> Self {
+        self.base_disk = self.base_disk.or_else(|| sandbox.base_disk.clone());
+        if self.info.kind() == Kind::Step {
+            self.env.clone_from(&sandbox.settings.env);
+        }
+        self
+    }
+}
+
 /// The capture of a suspended sandbox, which needs no upload.
-fn already_saved(sandbox: &Sandbox) -> Captured {
+pub(super) fn already_saved(sandbox: &Sandbox) -> Captured {
     let images = Some(sandbox.head.clone());
     Captured { images, disk_synced: sandbox.disk_synced, ..Captured::default() }
 }

@@ -8,6 +8,7 @@ mod artifacts;
 mod capacity;
 mod checkpoints;
 mod cow_map;
+mod deletion;
 mod encoded_row;
 mod fleet;
 mod key;
@@ -26,7 +27,9 @@ mod templates;
 mod tenants;
 #[cfg(test)]
 mod tests;
+mod timeline;
 mod timers;
+mod undo;
 mod uploads;
 
 use std::{collections::BTreeMap, io};
@@ -51,7 +54,7 @@ pub use self::{
 };
 use crate::stored::{
     Answer, Artifact, Build, Caller, Command, Condemned, Entry, Header, Pool, Receipt, Sandbox,
-    Secret, Snapshot, Template, Tenant, Upload, WarmMachine, Worker, check_format,
+    Secret, Snapshot, Step, Template, Tenant, Upload, WarmMachine, Worker, check_format,
 };
 
 #[derive(Debug, Default, PartialEq)]
@@ -71,6 +74,7 @@ pub struct Ledger {
     pub pools: Table<Pool>,
     pub builds: Table<Build>,
     artifacts: Table<Artifact>,
+    pub steps: Table<Step>,
 
     // The remaining fields are derived from the tables, so that readers need not scan them.
     pub hosts: BTreeMap<String, Host>,
@@ -148,7 +152,7 @@ impl Ledger {
         }
 
         let receipt = idempotency.as_ref().map(|claim| receipt_key(&tenant, claim));
-        let caller = Caller { ticket, receipt: receipt.clone(), traceparent };
+        let caller = Caller { ticket, receipt: receipt.clone(), traceparent, committed_undo: None };
         let mut txn =
             Transaction { ledger: self, now_ms, tenant, caller, effects, cancel_move: false };
         let verdict = command.map_or(Err(Refusal::Outdated), |command| txn.run(command));
@@ -187,6 +191,7 @@ impl Ledger {
             self.pools.freeze(),
             self.builds.freeze(),
             self.artifacts.freeze(),
+            self.steps.freeze(),
         ];
         || [header].into_iter().chain(tables.map(|rows| rows.into_vec())).collect()
     }
@@ -211,6 +216,7 @@ impl Ledger {
             pools: Table::load(next())?,
             builds: Table::load(next())?,
             artifacts: Table::load(next())?,
+            steps: Table::load(next())?,
             ..Self::default()
         };
         for worker in workers {
@@ -273,6 +279,10 @@ impl Transaction<'_> {
             Command::Rollback(rollback) => return self.rollback(&rollback),
             Command::Branch(branch) => return self.branch(branch),
             Command::TakeSnapshot(take) => return self.take_snapshot(take),
+            Command::Undo(undo) => return self.undo(undo),
+            Command::Checkpoint(checkpoint) => return self.checkpoint(checkpoint),
+            Command::KeepSnapshot(keep) => return self.keep_snapshot(keep),
+            Command::BranchSnapshot(branch) => return self.branch_snapshot(branch),
             Command::SetNetwork(set) => return self.set_network(set),
             Command::Evacuate(evacuate) => return self.evacuate(evacuate),
             Command::BeginBuild(build) => return self.begin_build(build),
@@ -342,7 +352,9 @@ impl Transaction<'_> {
             self.effects.pending_cleanups.push((old.id(), left.to_owned(), Epoch(old.epoch)));
         }
         let summary = |it: &Sandbox| (it.state(), it.generation, it.checkpoint_error().is_some());
-        if summary(&old) != summary(sandbox) || old.worker() != sandbox.worker() {
+        let has_changed = summary(&old) != summary(sandbox) || old.worker() != sandbox.worker();
+        // The delete was its last event.
+        if has_changed && !(old.is_saving_last_disk() && sandbox.state() == State::Deleted) {
             self.emit_transition(sandbox);
         }
         for snapshot in old.held_snapshots() {
@@ -360,8 +372,15 @@ impl Transaction<'_> {
         transitions.push(Transition { tenant: view.tenant, view: encoded, sandbox: view.id });
     }
 
-    /// Ends a pending call. A failure frees its idempotency key for another try.
+    /// Ends a pending call. A failure frees its idempotency key for another try, so an undo that
+    /// has taken effect never fails.
     fn answer(&mut self, caller: &Caller, result: Result<Answer, Error>) {
+        let result = result.or_else(|error| {
+            let undone =
+                caller.committed_undo.as_ref().and_then(|it| self.ledger.sandboxes.get(it));
+            let undone = undone.filter(|sandbox| sandbox.state() != State::Deleted);
+            undone.map(|sandbox| self.ledger.answer_with(&sandbox)).ok_or(error)
+        });
         let receipt = caller.receipt.as_ref().and_then(|key| self.ledger.receipts.get(key));
         if let Some(receipt) = receipt.filter(|receipt| receipt.ticket == caller.ticket) {
             match result.clone() {

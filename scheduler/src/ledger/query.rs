@@ -8,7 +8,9 @@ use coppice_proto::{
 };
 
 use super::{Index, Ledger, lifecycle::has_no_memory};
-use crate::stored::{Answer, Operation, Sandbox, Snapshot, operation::Kind, suspension};
+use crate::stored::{
+    Answer, Operation, Sandbox, Snapshot, operation::Kind, start::Cause, suspension,
+};
 
 impl Ledger {
     /// A tenant's sandbox by id or name. A deleted one is still found by id.
@@ -31,9 +33,15 @@ impl Ledger {
     pub fn snapshot(&self, tenant: &str, id_or_name: &str) -> Result<Snapshot> {
         let by_id =
             self.snapshots.get(id_or_name).filter(|snapshot| snapshot.info.tenant == tenant);
-        by_id
+        let snapshot = by_id
             .or_else(|| self.snapshots.find(Index::Name { tenant, name: id_or_name }).next())
-            .ok_or_else(|| Code::NotFound.because(format!("there is no snapshot {id_or_name:.80}")))
+            .ok_or_else(|| {
+                Code::NotFound.because(format!("there is no snapshot {id_or_name:.80}"))
+            })?;
+        Ok(match self.sandboxes.get(&snapshot.info.sandbox).filter(Sandbox::has_data) {
+            Some(sandbox) => snapshot.completed_by(&sandbox),
+            None => snapshot,
+        })
     }
 
     /// Checks that no sandbox but `owner` has this name.
@@ -76,6 +84,11 @@ impl Ledger {
         keys.map(|(_, id)| SandboxId::from_stored(id)).collect()
     }
 
+    /// The sandboxes on a worker, but for the deleted ones whose last disks it is saving.
+    pub fn live_on<'a>(&'a self, worker: &'a str) -> impl Iterator<Item = Sandbox> {
+        self.sandboxes.find(Index::Worker(worker)).filter(|it| !it.is_saving_last_disk())
+    }
+
     /// What a client sees of a sandbox, but for its environment and its policy, which may be large.
     pub(super) fn summary(&self, sandbox: &Sandbox) -> cluster::Sandbox {
         let settings = &sandbox.settings;
@@ -88,7 +101,7 @@ impl Ledger {
             generation: sandbox.generation,
             template: sandbox.template.clone(),
             parent_snapshot: sandbox.parent.clone(),
-            worker: sandbox.worker().map(str::to_owned),
+            worker: sandbox.serving_worker().map(str::to_owned),
             vmm: self.class_of(sandbox).map(|class| class.vmm),
             size: Some(sandbox.size),
             labels: settings.labels.clone(),
@@ -106,11 +119,13 @@ impl Ledger {
             last_recovery: sandbox.last_recovery.clone(),
             token_generation: sandbox.token_generation(),
             token_keys: settings.token_keys.clone(),
+            last_undo: sandbox.last_undo.clone().filter(|it| self.snapshots.contains(&it.snapshot)),
+            history_until_unix_ms: sandbox.history_until_ms(),
         }
     }
 
     pub fn route(&self, sandbox: &Sandbox) -> Route {
-        let host = sandbox.worker().and_then(|name| self.hosts.get(name));
+        let host = sandbox.serving_worker().and_then(|name| self.hosts.get(name));
         let (env, network) = (sandbox.settings.env.clone(), sandbox.network());
         Route {
             sandbox: Some(cluster::Sandbox { env, network, ..self.summary(sandbox) }),
@@ -140,10 +155,17 @@ impl Snapshot {
 }
 
 impl Sandbox {
+    /// The worker that requests may go to.
+    fn serving_worker(&self) -> Option<&str> {
+        self.worker().filter(|_| !self.is_saving_last_disk())
+    }
+
     /// The worker's assignment, without the keys, secrets and signed record that the leader adds.
     pub fn assignment(&self) -> Option<Assignment> {
         let placement = self.placement()?;
         let starting = self.operation().is_some_and(Operation::is_start);
+        let start = self.operation().and_then(Operation::start);
+        let reboots = start.is_some_and(|start| start.cause() == Cause::Reboot);
         Some(Assignment {
             sandbox: self.id.clone(),
             tenant: self.tenant.clone(),
@@ -161,12 +183,14 @@ impl Sandbox {
             idle_suspend_s: self.settings.lifetime.idle_suspend_s,
             access: Some(Access {
                 revision: placement.access_revision(),
-                network: self.network(),
+                network: self.enforced_policy().map(|it| it.network.clone()),
                 secrets: Vec::new(),
             }),
             failover: self.settings.lifetime.failover,
             unconfirmed_in: placement.unconfirmed_in(),
             checkpoint_s: self.settings.lifetime.checkpoint_s,
+            history: self.history.clone().unwrap_or_default(),
+            generation: self.generation + u32::from(reboots),
             ..Assignment::default()
         })
     }
@@ -183,6 +207,7 @@ impl Operation {
                 upload: capture.capture_ids.upload.clone(),
                 suspend: capture.suspends(),
                 only_if_idle: capture.suspension() == Some(suspension::Cause::Idle),
+                last: capture.is_last(),
             }),
         });
         cluster::Operation { id: self.id, kind, ..Default::default() }

@@ -36,6 +36,12 @@ impl Ledger {
                 sandbox.operation().is_some_and(|operation| operation.id == finished.operation)
             }
             Some(Payload::Died(_)) => placement.settled() != State::Failed,
+            Some(Payload::Steps(batch)) => sandbox.expects(batch),
+            Some(Payload::Health(_) | Payload::Idle(_) | Payload::CheckpointDue(_))
+                if sandbox.is_saving_last_disk() =>
+            {
+                false
+            }
             Some(Payload::Health(health)) => {
                 let clears = placement.settled() == State::Paused && health.problem.is_none();
                 (running || clears) && health.problem != sandbox.reason
@@ -66,25 +72,38 @@ impl Ledger {
 impl Transaction<'_> {
     pub(super) fn report(&mut self, report: SandboxReport) -> Result<(), Error> {
         let Some(mut sandbox) = self.ledger.affected_by(&report)? else { return Ok(()) };
+        let is_deleted = sandbox.is_saving_last_disk();
+        let is_late = matches!(&report.payload, Some(Payload::Finished(it)) if sandbox.is_past(it));
         let Some(placement) = sandbox.placement_mut() else {
             // No other report affects a sandbox that has no placement.
             self.end_standby(sandbox);
             return Ok(());
         };
         match report.payload {
-            Some(Payload::Finished(finished)) => {
+            Some(Payload::Finished(mut finished)) => {
+                if is_late {
+                    let error = Code::SnapshotFailed.because("later steps were saved meanwhile");
+                    finished.error.get_or_insert(error.into());
+                }
                 placement.tracks_changes = finished.tracks_changes.then_some(true);
                 let standby = self.ledger.standby_after(placement, report.epoch, &finished);
                 let operation = placement.operation.take();
                 if operation.as_ref().is_some_and(Operation::is_start) && !finished.from_standby {
                     placement.standby = None;
                 }
-                sandbox.standby = standby;
+                sandbox.standby = standby.filter(|_| !is_deleted);
                 match (operation, finished.error) {
                     (Some(operation), None) => self.succeed(sandbox, operation, finished.captured),
                     (Some(operation), Some(error)) => self.fail(sandbox, operation, error),
                     (None, _) => {}
                 }
+            }
+            Some(Payload::Steps(batch)) => self.commit_steps(sandbox, batch)?,
+            // The worker still has the disk, and the timer asks for it again.
+            Some(Payload::Died(_)) if is_deleted => {
+                placement.set_settled(State::Failed);
+                placement.operation = None;
+                self.save(&mut sandbox);
             }
             Some(Payload::Died(reason))
                 if reason.is(ReasonCode::Fenced) && placement.is_leased() =>
@@ -145,7 +164,9 @@ impl Transaction<'_> {
             }
             (Some(Kind::Pause(_)), _) => State::Paused,
             (Some(Kind::Unpause(_)), _) => {
-                sandbox.restart_ttl(self.now_ms);
+                if !sandbox.is_saving_last_disk() {
+                    sandbox.restart_ttl(self.now_ms);
+                }
                 State::Running
             }
             (Some(Kind::Capture(_)) | None, _) => {
@@ -205,9 +226,20 @@ impl Transaction<'_> {
         (placement.saved_ms, placement.failures, placement.retry_ms) = (saved_ms, 0, 0);
         placement.clear_checkpoint();
         let was_running = placement.settled() == State::Running;
+        placement.saved_at_rest = (!was_running && self.ledger.has_format_4()).then_some(true);
         sandbox.last_checkpoint_ms = Some(saved_ms);
+        let (suspends, is_deleted) = (capture.suspends(), sandbox.is_saving_last_disk());
         let (id, unnamed) = (capture.capture_ids.snapshot, SnapshotOptions::default());
         match capture.purpose {
+            Some(Purpose::Last(_)) => self.keep_last_disk(&mut sandbox, Some(new)),
+            // The delete came during another capture. One that left the guest paused is as good.
+            _ if is_deleted && suspends => self.keep_last_disk(&mut sandbox, Some(new)),
+            _ if is_deleted => self.record_checkpoint(&mut sandbox, id, new),
+            Some(Purpose::Undo(options)) => self.finish_undo(sandbox, (id, new), &options, caller),
+            Some(Purpose::Read(_)) => {
+                self.record_checkpoint(&mut sandbox, id, new);
+                self.answer(caller, Ok(self.ledger.answer_with(&sandbox)));
+            }
             Some(Purpose::Snapshot(options)) => {
                 let free = self.check_new_snapshot(&sandbox.tenant, &options);
                 let (kind, options) = match free {
@@ -308,6 +340,9 @@ impl Transaction<'_> {
                     reschedule.and_then(|it| it.with_backoff(self.now_ms)),
                 );
                 sandbox.reason = Some(reason.clone());
+            }
+            Some(Kind::Capture(capture)) if capture.is_last() => {
+                return self.keep_last_disk(&mut sandbox, None);
             }
             Some(Kind::Capture(_)) => {
                 // Any capture would have served as the checkpoint, and a suspend that is due goes

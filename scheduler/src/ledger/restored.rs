@@ -163,6 +163,9 @@ impl Transaction<'_> {
     /// Marks a placement unconfirmed. Its operation is failed, since the worker may already have
     /// reported it.
     fn mark_unconfirmed(&mut self, mut sandbox: Sandbox) {
+        if sandbox.is_saving_last_disk() {
+            return self.keep_last_disk(&mut sandbox, None);
+        }
         let host = sandbox.worker().and_then(|worker| self.ledger.hosts.get(worker));
         let can_confirm = host.is_some_and(|host| host.worker.info.confirms_placements);
         if sandbox.operation().is_some_and(Operation::is_start) || !can_confirm {
@@ -170,6 +173,8 @@ impl Transaction<'_> {
         }
         let Some(placement) = sandbox.placement_mut() else { return };
         placement.unconfirmed_in = Some(self.ledger.incarnation());
+        // It may have run since the backup.
+        placement.saved_at_rest = None;
         let interrupted = placement.operation.take();
         self.save(&mut sandbox);
         if let Some(Operation { caller, .. }) = interrupted {
@@ -196,12 +201,15 @@ impl Transaction<'_> {
         if let Some(&generation) = self.ledger.header.unmatched_token_generations.get(&sandbox.id) {
             sandbox.revoke_tokens_before(generation);
         }
+        self.reclaim_steps(&mut sandbox, &known);
         // The snapshots that were taken after the backup are not on record.
         let exists = |snapshot: &String| self.ledger.snapshots.contains(snapshot);
         sandbox.parent = sandbox.parent.filter(exists).or(known.parent.filter(exists));
         sandbox.branched_from = sandbox.branched_from.filter(exists);
-        self.reclaim_name(&mut sandbox);
-        sandbox.restart_ttl(self.now_ms);
+        if !sandbox.is_saving_last_disk() {
+            self.reclaim_name(&mut sandbox);
+            sandbox.restart_ttl(self.now_ms);
+        }
         if let Some(start) = sandbox.operation().and_then(Operation::start) {
             // No request has reached that VM, so starting again from its head loses nothing.
             let reschedule = start.reschedule.clone().unwrap_or_default();
@@ -209,9 +217,11 @@ impl Transaction<'_> {
             self.end_placement(&mut sandbox, reschedule);
         } else if let Some(placement) = sandbox.placement_mut() {
             (placement.operation, placement.unconfirmed_in) = (None, None);
+            placement.saved_at_rest = None;
             placement.access_revision = Some(self.ledger.header.revision);
         }
         self.save(&mut sandbox);
+        self.expire_steps(&sandbox);
         Ok(())
     }
 

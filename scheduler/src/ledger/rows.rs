@@ -2,7 +2,7 @@
 
 use coppice_proto::{
     SandboxId,
-    cluster::{Size, State},
+    cluster::{Size, State, snapshot},
 };
 
 use super::table::{Index, Row};
@@ -11,8 +11,6 @@ use crate::stored::{
     Template, Tenant, Upload, WarmMachine, Worker, capture::Purpose, operation::Kind,
     sandbox::Phase, start, suspension,
 };
-
-const TOMBSTONE_MS: u64 = 3_600_000;
 
 pub fn after(from_ms: u64, seconds: u32) -> u64 {
     from_ms + u64::from(seconds) * 1000
@@ -25,6 +23,9 @@ pub enum Timer {
     Suspend(suspension::Cause),
     Checkpoint,
     EndRetention,
+    CaptureLastDisk,
+    AbandonLastCapture,
+    EndHistory,
     Forget,
 }
 
@@ -57,6 +58,7 @@ impl Sandbox {
 
     pub fn state(&self) -> State {
         let placement = match &self.phase {
+            Some(Phase::Placed(_)) if self.is_saving_last_disk() => return State::Deleted,
             Some(Phase::Placed(placement)) => placement,
             Some(Phase::SuspendedMs(_)) => return State::Suspended,
             Some(Phase::DeletedMs(_)) | None => return State::Deleted,
@@ -78,10 +80,15 @@ impl Sandbox {
         is_wakeable || self.reschedule.is_some()
     }
 
+    /// Whether its head is certain to hold its present disk.
+    pub fn is_saved(&self) -> bool {
+        self.placement().is_none_or(Placement::saved_at_rest)
+    }
+
     /// The snapshots that it keeps alive.
     pub(super) fn held_snapshots(&self) -> impl Iterator<Item = &str> {
-        let live = self.state() != State::Deleted;
-        self.parent.iter().chain(&self.branched_from).filter(move |_| live).map(String::as_str)
+        let holds = self.has_data();
+        self.parent.iter().chain(&self.branched_from).filter(move |_| holds).map(String::as_str)
     }
 
     pub(super) fn restart_ttl(&mut self, now_ms: u64) {
@@ -92,6 +99,7 @@ impl Sandbox {
     pub(super) fn timer(&self) -> Option<(u64, Timer)> {
         let lifetime = &self.settings.lifetime;
         let placement = match self.phase.as_ref()? {
+            Phase::Placed(_) if self.is_saving_last_disk() => return self.deletion_timer(),
             // The user may have extended the timer since the backup.
             Phase::Placed(_) if self.is_unconfirmed() => return None,
             Phase::Placed(placement) => placement,
@@ -104,7 +112,7 @@ impl Sandbox {
             Phase::SuspendedMs(since) => {
                 return Some((after(*since, lifetime.retain_s?), Timer::EndRetention));
             }
-            Phase::DeletedMs(since) => return Some((since + TOMBSTONE_MS, Timer::Forget)),
+            Phase::DeletedMs(_) => return self.deletion_timer(),
         };
         let state = self.state();
         let running = state == State::Running;
@@ -188,8 +196,18 @@ impl Capture {
     pub fn suspends(&self) -> bool {
         matches!(
             self.purpose,
-            Some(Purpose::Suspend(_) | Purpose::Reboot(_) | Purpose::Relocate(_))
+            Some(
+                Purpose::Suspend(_)
+                    | Purpose::Reboot(_)
+                    | Purpose::Relocate(_)
+                    | Purpose::Undo(_)
+                    | Purpose::Last(_)
+            )
         )
+    }
+
+    pub fn is_last(&self) -> bool {
+        matches!(self.purpose, Some(Purpose::Last(_)))
     }
 
     pub fn move_target(&self) -> Option<&str> {
@@ -236,12 +254,13 @@ impl Row for Sandbox {
             listed.push(Index::Tenant(tenant));
             listed.extend(name.map(|name| Index::Name { tenant, name }));
             listed.extend(labels.map(|(key, value)| Index::Label { tenant, key, value }));
-            listed.extend(self.held_snapshots().map(Index::Children));
-            listed.extend(self.worker().map(Index::Worker));
-            listed.extend(self.operation().and(self.worker()).map(Index::Busy));
             listed.extend(self.standby_worker().map(Index::Standby));
         }
+        listed.extend(self.held_snapshots().map(Index::Children));
+        listed.extend(self.keeps_history().then_some(Index::HistoryKept(tenant)));
         if let Some(placement) = self.placement() {
+            listed.push(Index::Worker(&placement.worker));
+            listed.extend(self.operation().map(|_| Index::Busy(&placement.worker)));
             listed.extend(placement.is_leased().then_some(Index::Leased(&placement.worker)));
             listed.extend(self.checkpoint_error().map(|_| Index::CheckpointsFailing));
             listed.extend(self.secrets().map(|name| Index::Secret { tenant, name }));
@@ -265,8 +284,9 @@ impl Row for Snapshot {
 
     fn indexes(&self) -> Vec<(Index<'_>, u64)> {
         let (info, tenant) = (&self.info, self.info.tenant.as_str());
-        let mut listed =
-            vec![Index::Tenant(tenant), Index::TakenOf { tenant, sandbox: &info.sandbox }];
+        let is_step = info.kind() == snapshot::Kind::Step;
+        let list = if is_step { Index::StepSnapshots(tenant) } else { Index::Tenant(tenant) };
+        let mut listed = vec![list, Index::TakenOf { tenant, sandbox: &info.sandbox }];
         listed.extend(info.name.iter().map(|name| Index::Name { tenant, name }));
         listed.extend(info.labels.iter().map(|(key, value)| Index::Label { tenant, key, value }));
         listed.extend(info.parent.as_deref().map(Index::Children));

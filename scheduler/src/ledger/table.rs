@@ -38,7 +38,15 @@ pub enum Index<'a> {
     CheckpointsFailing,
     /// The builds under way.
     Building,
-    /// What descends directly from a snapshot, or the machines of a template.
+    /// A tenant's deleted sandboxes whose history is kept.
+    HistoryKept(&'a str),
+    /// A sandbox's steps, by number.
+    Timeline(&'a str),
+    /// Those of them that have not ended and are not undone.
+    RunningSteps(&'a str),
+    /// A tenant's snapshots of steps, which are not in [`Self::Tenant`].
+    StepSnapshots(&'a str),
+    /// What descends directly from a snapshot or names it, or the machines of a template.
     Children(&'a str),
     /// The snapshots taken of a sandbox.
     TakenOf {
@@ -72,6 +80,10 @@ impl Index<'_> {
             Self::PendingReschedule => "r".into(),
             Self::CheckpointsFailing => "k".into(),
             Self::Building => "u".into(),
+            Self::HistoryKept(tenant) => format!("h{tenant}"),
+            Self::Timeline(sandbox) => format!("i{sandbox}"),
+            Self::RunningSteps(sandbox) => format!("g{sandbox}"),
+            Self::StepSnapshots(tenant) => format!("p{tenant}"),
             Self::Children(snapshot) => format!("c{snapshot}"),
             Self::TakenOf { tenant, sandbox } => format!("o{tenant}\0{sandbox}"),
             Self::Secret { tenant, name } => format!("x{tenant}\0{name}"),

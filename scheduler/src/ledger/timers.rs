@@ -51,6 +51,11 @@ impl Transaction<'_> {
                 let reason = ReasonCode::Retention.because("it was suspended for its retain_s");
                 self.delete_sandbox(&mut sandbox, reason);
             }
+            Timer::CaptureLastDisk => {
+                _ = self.capture(sandbox, capture_ids, Purpose::Last(Empty {}))
+            }
+            Timer::AbandonLastCapture => self.keep_last_disk(&mut sandbox, None),
+            Timer::EndHistory => self.drop_data(&mut sandbox),
             Timer::Forget => _ = self.ledger.sandboxes.remove(&sandbox.id),
             Timer::Checkpoint => {
                 _ = self.capture(sandbox, capture_ids, Purpose::Checkpoint(Empty {}))

@@ -14,7 +14,7 @@ use prost::Message;
 
 use super::{Index, Ledger, Transaction, artifacts::expired, pool_key};
 use crate::stored::{
-    CloseUpload, Compacted, Condemned, Objects, OpenUpload, Operation, Sandbox, Upload,
+    CloseUpload, Compacted, Condemned, Objects, OpenUpload, Operation, Sandbox, Snapshot, Upload,
     WarmMachine, close_upload::Product, open_upload::Parent,
 };
 
@@ -30,7 +30,7 @@ pub struct Roots {
     pub uploads: BTreeSet<String>,
 }
 
-/// Whether the roots list every sandbox that holds the same images, or only the first.
+/// Whether the roots list every sandbox and snapshot that holds the same images, or only the first.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Holders {
     All,
@@ -39,13 +39,15 @@ pub enum Holders {
 }
 
 impl Sandbox {
-    /// Its head, and every other image that a VM of it may still read.
+    /// Its head, its history, its base disk, and every other image that a VM of it may still read.
     pub fn roots(&self) -> Vec<Images> {
         let placed = self.placement().into_iter();
         let read = placed.flat_map(|it| it.previous_head.iter().chain([&it.origin]));
         let template = self.placement().and_then(|it| it.template_root());
         let read = read.chain(&template).chain(self.standby_roots());
-        read.filter(|it| **it != self.head).chain([&self.head]).cloned().collect()
+        let base = self.base_disk.iter().filter(|disk| **disk != self.head.disk);
+        let kept = base.chain(&self.history).map(|it| Images { disk: it.clone(), machine: None });
+        kept.chain(read.filter(|it| **it != self.head).chain([&self.head]).cloned()).collect()
     }
 }
 
@@ -64,18 +66,25 @@ impl Ledger {
             (self.uploads.iter_frozen(), self.builds.iter_frozen(), self.artifacts.iter_frozen());
         move || {
             let mut roots = Roots::default();
-            roots.images.extend(snapshots.map(|snapshot| (snapshot.info.id, snapshot.images)));
-            roots.snapshots = roots.images.len() as u64;
-            let digest = |images: &Images| blake3::hash(&images.encode_to_vec());
-            let mut seen: HashSet<_> = roots.images.iter().map(|(_, it)| digest(it)).collect();
+            let lone = |holder, disk| (holder, Images { disk, machine: None });
+            let mut seen = HashSet::new();
+            let mut is_listed = |images: &Images| {
+                holders == Holders::All || seen.insert(blake3::hash(&images.encode_to_vec()))
+            };
+            for Snapshot { info, images, base_disk, .. } in snapshots {
+                roots.snapshots += 1;
+                let base = base_disk.map(|disk| lone(info.id.clone(), disk));
+                let held = [(info.id, images)].into_iter().chain(base);
+                roots.images.extend(held.filter(|(_, images)| is_listed(images)));
+            }
             for sandbox in sandboxes {
                 let capture = sandbox.operation().and_then(Operation::capture);
                 roots.uploads.extend(capture.map(|capture| capture.capture_ids.upload.clone()));
-                let held = sandbox.roots().into_iter();
-                let held = held.filter(|it| holders == Holders::All || seen.insert(digest(it)));
+                let steps = sandbox.placement().and_then(|it| it.step_upload.clone());
+                roots.uploads.extend(steps.filter(|upload| !upload.is_empty()));
+                let held = sandbox.roots().into_iter().filter(&mut is_listed);
                 roots.images.extend(held.map(|images| (format!("sandbox {}", sandbox.id), images)));
             }
-            let lone = |holder, disk| (holder, Images { disk, machine: None });
             roots.images.extend(templates.map(|it| lone(format!("template {}", it.name), it.disk)));
             roots
                 .images

@@ -2,6 +2,7 @@
 
 mod admin;
 mod catalog;
+mod disks;
 mod fleet;
 mod members;
 mod scheduler;
@@ -16,6 +17,7 @@ use coppice_proto::{
         admin_server::AdminServer, catalog_server::CatalogServer, fleet_server::FleetServer,
         members_server::MembersServer, scheduler_server::SchedulerServer,
     },
+    disks::disks_server::DisksServer,
 };
 use futures::{Stream, StreamExt, TryStreamExt, stream::BoxStream};
 use tonic::{Request, Response, Status, service::Routes};
@@ -40,6 +42,7 @@ pub fn routes(leadership: Arc<Leadership>) -> Routes {
         .add_service(AdminServer::new(service.clone()))
         .add_service(SchedulerServer::new(service.clone()))
         .add_service(CatalogServer::new(service.clone()))
+        .add_service(DisksServer::new(service.clone()))
         .add_service(FleetServer::new(service))
 }
 

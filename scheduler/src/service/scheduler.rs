@@ -4,11 +4,12 @@ use coppice_proto::{
     Call, SandboxId,
     cluster::{
         BranchReply, BranchRequest, Collection, CreateRequest, CreateSnapshotRequest, DiskPiece,
-        Empty, LifecycleEvent, ListSandboxesRequest, ListSnapshotsRequest, PutSecretRequest,
-        ResumeRequest, RollbackRequest, Route, RouteUpdate, Routes, SandboxFilter, SandboxPage,
-        SandboxRequest, Secret, SecretList, SecretRequest, SecretValue, SetNetworkRequest,
-        Snapshot, SnapshotPage, SnapshotRequest, SuspendRequest, Templates, UpdateRequest,
-        Verification, WatchEventsRequest, scheduler_server::Scheduler,
+        Empty, KeepSnapshotRequest, LifecycleEvent, ListSandboxesRequest, ListSnapshotsRequest,
+        ListStepsRequest, PutSecretRequest, ResumeRequest, RollbackRequest, Route, RouteUpdate,
+        Routes, SandboxFilter, SandboxPage, SandboxRequest, Secret, SecretList, SecretRequest,
+        SecretValue, SetNetworkRequest, Snapshot, SnapshotPage, SnapshotRequest, StepPage,
+        SuspendRequest, Templates, UndoRequest, UpdateRequest, Verification, WatchEventsRequest,
+        scheduler_server::Scheduler,
     },
 };
 use tonic::Request;
@@ -95,6 +96,15 @@ impl Scheduler for Service {
         self.run(request, async |leader, call, it| leader.snapshots.branch(&call, &it).await).await
     }
 
+    async fn undo(&self, request: Request<UndoRequest>) -> Reply<Route> {
+        self.run(request, async |leader, call, it| leader.timelines.undo(&call, &it).await).await
+    }
+
+    async fn list_steps(&self, request: Request<ListStepsRequest>) -> Reply<StepPage> {
+        self.read(request, async |leader, call, it| leader.queries.list_steps(&call, &it).await)
+            .await
+    }
+
     async fn revoke_tokens(&self, request: Request<SandboxRequest>) -> Reply<Route> {
         self.run(request, async |leader, call, it| {
             leader.access.revoke_tokens(&call, &it.sandbox).await
@@ -136,6 +146,10 @@ impl Scheduler for Service {
     async fn create_snapshot(&self, request: Request<CreateSnapshotRequest>) -> Reply<Snapshot> {
         self.run(request, async |leader, call, it| leader.snapshots.snapshot(&call, &it).await)
             .await
+    }
+
+    async fn keep_snapshot(&self, request: Request<KeepSnapshotRequest>) -> Reply<Snapshot> {
+        self.run(request, async |leader, call, it| leader.snapshots.keep(&call, it).await).await
     }
 
     async fn get_snapshot(&self, request: Request<SnapshotRequest>) -> Reply<Snapshot> {

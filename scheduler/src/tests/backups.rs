@@ -429,7 +429,10 @@ async fn the_backup_of_every_release_restores() {
         assert_eq!(backup::restore(&config, None, None).await.unwrap().missing_chunks, 0);
         let leader = Scheduler::start(config).await.unwrap();
         let report = leader.leader().await.collector.verify().await.unwrap();
-        assert_eq!((report.snapshots, report.faults), (4, vec![]));
+        assert_eq!(
+            (report.snapshots, report.faults),
+            (restart::snapshots_in_sample(format), vec![])
+        );
         leader.shutdown().await;
     }
 }

@@ -21,7 +21,7 @@ impl TestCluster {
     }
 
     /// Leaves one snapshot, whose disk is worth compacting.
-    async fn fragment(&self, sandbox: &str) -> String {
+    pub async fn fragment(&self, sandbox: &str) -> String {
         let mut snapshots = Vec::new();
         for layer in 1..=8 {
             // Each layer hides most of the one before, and leaves its pages scattered.
@@ -203,12 +203,13 @@ async fn a_sandbox_builds_on_its_disk_whether_it_was_running_or_suspended_at_a_c
         let cluster = TestCluster::new().await;
         cluster.create("a").await;
         let fragmented = cluster.fragment("a").await;
-        call!(cluster, delete_sandbox, of("a")).await.unwrap();
-        let source = Some(create_request::Source::Snapshot(fragmented.clone()));
-        call!(cluster, create_sandbox, CreateRequest { source, ..named("a") }).await.unwrap();
         if suspended {
             cluster.suspend("a").await.unwrap();
             cluster.forget(&fragmented).await;
+        } else {
+            call!(cluster, delete_sandbox, of("a")).await.unwrap();
+            let source = Some(create_request::Source::Snapshot(fragmented));
+            call!(cluster, create_sandbox, CreateRequest { source, ..named("a") }).await.unwrap();
         }
         let round = cluster.collect().await;
         assert_eq!(round.compacted_snapshots, 1);

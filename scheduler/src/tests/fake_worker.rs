@@ -62,6 +62,7 @@ impl FakeWorker {
             class: Some(class()),
             guest_version: "1".into(),
             confirms_placements: true,
+            records_steps: true,
             folder_id: "first".into(),
             largest: Some(Size { vcpus: 2, memory_mib: 1024, disk_mib: 8192 }),
             memory_mib: CAPACITY * u64::from(Size::DEFAULT.memory_mib),
@@ -155,9 +156,13 @@ impl FakeWorker {
     }
 
     pub async fn gate(&self) -> Option<Error> {
+        self.wait_while_held().await;
+        self.fault.lock().take()
+    }
+
+    async fn wait_while_held(&self) {
         self.held.send_modify(|held| *held += 1);
         self.hold.subscribe().wait_for(|hold| !hold).await.unwrap();
-        self.fault.lock().take()
     }
 
     pub fn fleet(&self) -> FleetClient<Channel> {
@@ -200,7 +205,7 @@ impl FakeWorker {
     }
 
     async fn enforce(self: Arc<Self>, assignment: Assignment) {
-        self.gate().await;
+        self.wait_while_held().await;
         let revision = assignment.access.as_ref().unwrap().revision;
         self.report(&assignment, Payload::Enforced(revision)).await.unwrap();
     }
@@ -213,7 +218,8 @@ impl FakeWorker {
             captured = Some(self.upload(&capture.upload, &assignment.keys, Some(disk)).await);
         }
         let error = self.gate().await.map(Into::into);
-        let finished = Finished { operation: operation.id, error, captured, ..Finished::default() };
+        let (operation, base) = (operation.id, assignment.head.clone());
+        let finished = Finished { operation, error, captured, base, ..Finished::default() };
         _ = self.report(&assignment, Payload::Finished(finished)).await;
     }
 

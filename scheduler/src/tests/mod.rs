@@ -5,6 +5,7 @@ mod assembler;
 mod backups;
 mod bucket;
 mod classes;
+mod disks;
 mod drain;
 mod eviction;
 mod fake_worker;
@@ -17,6 +18,7 @@ mod restart;
 mod template_memory;
 mod templates;
 mod tenants;
+mod timeline;
 
 use std::{collections::BTreeMap, path::Path, sync::Arc, time::Duration};
 

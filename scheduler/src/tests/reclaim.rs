@@ -7,16 +7,17 @@ use crate::backup;
 
 impl TestCluster {
     /// The assignment that shows the sandbox's last operation as finished.
-    async fn settled_assignment(&self, sandbox: &Sandbox) -> Assignment {
+    pub async fn settled_assignment(&self, sandbox: &Sandbox) -> Assignment {
         let row =
             self.scheduler.leader().await.replica.read_local(|it| it.sandboxes.get(&sandbox.id));
-        let head = Some(row.unwrap().head);
+        let (epoch, head) = row.map(|row| (row.epoch, Some(row.head))).unwrap();
         let latest = async || self.worker.assignments.lock().get(&sandbox.id).cloned();
-        let is_settled = |it: &Assignment| it.operation.is_none() && it.head == head;
+        let is_settled =
+            |it: &Assignment| it.operation.is_none() && it.epoch == epoch && it.head == head;
         until("a settled assignment", async || latest().await.filter(is_settled)).await
     }
 
-    async fn reclaim(&self, assignment: &Assignment) -> Result<(), Code> {
+    pub async fn reclaim(&self, assignment: &Assignment) -> Result<(), Code> {
         let request = ReclaimRequest { record: assignment.record.clone() };
         let outcome = self.worker.fleet().reclaim(request).await;
         outcome.map(drop).map_err(|status| Error::from(status).code)
@@ -109,12 +110,14 @@ async fn a_vm_is_not_reclaimed_if_an_image_that_it_maps_is_gone() {
     let gone = cluster.settled_assignment(&other).await.head.unwrap();
     let whole = cluster.settled_assignment(&kept).await;
     let leader = cluster.scheduler.leader().await;
-    let record = leader.replica.read_local(|ledger| {
+    let (record, without_history) = leader.replica.read_local(|ledger| {
         let mut sandbox = ledger.sandboxes.get(&kept.id).unwrap();
+        sandbox.history = Some(gone.disk.clone());
+        let without_history = leader.reclaimer.sign_record(ledger, &sandbox);
         if let Some(crate::stored::sandbox::Phase::Placed(placement)) = &mut sandbox.phase {
             placement.origin = gone;
         }
-        leader.reclaimer.sign_record(ledger, &sandbox)
+        (leader.reclaimer.sign_record(ledger, &sandbox), without_history)
     });
     drop(leader);
     for object in cluster.objects().await.iter().filter(|it| !before.contains(it)) {
@@ -125,7 +128,8 @@ async fn a_vm_is_not_reclaimed_if_an_image_that_it_maps_is_gone() {
 
     let damaged = Assignment { record, ..whole.clone() };
     assert_eq!(cluster.reclaim(&damaged).await, Err(Code::StaleEpoch));
-    cluster.reclaim(&whole).await.unwrap();
+    cluster.reclaim(&Assignment { record: without_history, ..whole }).await.unwrap();
+    assert_eq!(cluster.faults().await, [""; 0], "the lost history is not a root");
 }
 
 #[tokio::test]

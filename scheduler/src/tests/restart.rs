@@ -76,6 +76,10 @@ pub fn sample(format: u32) -> std::path::PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("samples/format-{format}"))
 }
 
+pub fn snapshots_in_sample(format: u32) -> u64 {
+    if format < 4 { 4 } else { 8 }
+}
+
 pub fn copy_dir(from: &Path, to: &Path) {
     fs::create_dir_all(to).unwrap();
     for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
@@ -100,7 +104,7 @@ async fn the_data_of_every_release_opens() {
                 (State::Running, 1, None),
             ];
             assert_eq!(Vec::from_iter(found.take(3)), expected);
-            assert_eq!(ledger.snapshots.len(), 4);
+            assert_eq!(ledger.snapshots.len() as u64, snapshots_in_sample(format));
             assert!(ledger.key(&key_id(&ApiKey::new("secret").digest())).unwrap().admin);
             assert!(ledger.templates.contains(BASE_TEMPLATE));
             let key = ledger.tenants.get(TENANT).unwrap().data_key;
@@ -119,6 +123,9 @@ async fn the_data_of_every_release_opens() {
             if format >= 4 {
                 assert_eq!(ledger.sandbox(TENANT, "logged").unwrap().token_generation(), 1);
                 assert_eq!(ledger.revocations().items.len(), 2);
+                let stepped = ledger.sandbox(TENANT, "stepped").unwrap();
+                assert!(stepped.history.is_some() && stepped.base_disk.is_some());
+                assert_eq!(Vec::from_iter(ledger.steps.all().map(|it| it.info.undone)), [true]);
             }
         });
         member.shutdown().await;
@@ -198,6 +205,12 @@ async fn write_the_sample_of_this_format() {
     call!(cluster, revoke_tokens, of("logged")).await.unwrap();
     let gateway = Revocation { role: "gateway".into(), name: "old".into(), until_unix_ms: 0 };
     admin!(cluster, revoke_node, gateway).await.unwrap();
+    let timeline = LifetimeChange { timeline: seconds(5), ..LifetimeChange::default() };
+    cluster.command(&cluster.create_with("stepped", timeline).await, 1).await;
+    let snapshot = cluster.undo("stepped", 1).await.unwrap().last_undo.unwrap().snapshot;
+    call!(cluster, keep_snapshot, KeepSnapshotRequest { snapshot, ..Default::default() })
+        .await
+        .unwrap();
     call!(cluster, collect, Empty {}).await.unwrap();
     admin!(cluster, take_backup, Empty {}).await.unwrap();
     admin!(cluster, release_collection, Empty {}).await.unwrap();

@@ -14,8 +14,8 @@ use super::demand::Demand;
 use crate::{
     ledger::{Ledger, Load, pool_key},
     stored::{
-        Command, Evacuate, Flavor, Reassign, Relocation, Resume, Rollback, Sandbox, Target,
-        create::Source,
+        Command, Evacuate, Flavor, Reassign, Relocation, Resume, Rollback, Sandbox, Target, Undo,
+        UndoOptions, create::Source,
     },
 };
 
@@ -254,7 +254,17 @@ impl<'a> Reservation<'a> {
             Command::Branch(branch) => {
                 (branch.copies.targets.clone(), ledger.sandboxes.get(&branch.sandbox)?.size, None)
             }
+            Command::BranchSnapshot(branch) => (
+                branch.copies.targets.clone(),
+                ledger.snapshots.get(&branch.snapshot)?.size(),
+                None,
+            ),
             Command::Resume(Resume { sandbox, worker: Some(worker), .. })
+            | Command::Undo(Undo {
+                sandbox,
+                options: UndoOptions { worker: Some(worker), .. },
+                ..
+            })
             | Command::Rollback(Rollback { sandbox, worker, .. })
             | Command::Reassign(Reassign { sandbox, worker, .. })
             | Command::Evacuate(Evacuate {

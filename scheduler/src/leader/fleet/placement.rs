@@ -57,6 +57,8 @@ pub struct Requirements<'a> {
     pub headroom: bool,
     /// This is a build from a list of steps, which release 0043ee2 cannot run.
     pub builds_from_steps: bool,
+    /// The sandbox has a timeline, which that release cannot record.
+    pub records_steps: bool,
 }
 
 /// How suitable a worker is. Fields are compared in order, so each outweighs all that follow it.
@@ -161,7 +163,9 @@ impl<'a> Placer<'a> {
         if !requirements.labels.iter().all(|(key, value)| info.labels.get(key) == Some(value)) {
             return Err(UnfitReason::Labels);
         }
-        if requirements.builds_from_steps && !info.builds_from_steps {
+        if (requirements.builds_from_steps && !info.builds_from_steps)
+            || (requirements.records_steps && !info.records_steps)
+        {
             return Err(UnfitReason::NotUpgraded);
         }
         let taken = self.taken.get(&*info.name).copied().unwrap_or_default();
@@ -252,6 +256,7 @@ impl<'a> Requirements<'a> {
             is_new: false,
             headroom: false,
             builds_from_steps: false,
+            records_steps: settings.lifetime.timeline.is_some(),
         }
     }
 
@@ -287,8 +292,10 @@ impl<'a> Requirements<'a> {
                      {vcpus}, memory_mib {memory_mib} and disk_mib {disk_mib}"
                 ))
             }
-            UnfitReason::NotUpgraded => Code::NoCapacity
-                .because("this build needs an upgraded worker; try again once there is one"),
+            UnfitReason::NotUpgraded => Code::NoCapacity.because(format!(
+                "{} needs an upgraded worker; try again once there is one",
+                if self.records_steps { "a sandbox with a timeline" } else { "this build" }
+            )),
             UnfitReason::Cordoned => Code::NoCapacity.because(format!(
                 "only cordoned workers, such as {name}, suit this sandbox; uncordon or add one"
             )),

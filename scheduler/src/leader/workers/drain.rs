@@ -22,7 +22,7 @@ use crate::{
         proposer::{KeyedMutex, Proposer},
         sandboxes::Sandboxes,
     },
-    ledger::{Index, Ledger},
+    ledger::Ledger,
     stored::{
         CaptureIds, Command, Evacuate, Relocation, Sandbox, SetAdminState, worker::AdminState,
     },
@@ -142,7 +142,11 @@ impl Drainer {
     }
 
     async fn drain_round(&self, worker: &str, sandboxes: Vec<SandboxId>) -> Vec<Fate> {
-        let moves = stream::iter(sandboxes).map(|id| self.evacuate(worker, id));
+        let moves = stream::iter(sandboxes).map(|id| async move {
+            let fate = self.evacuate(worker, id.clone()).await;
+            self.sandboxes.wait_for_last_disk(&id).await;
+            fate
+        });
         let (mut moves, mut fates) =
             (pin!(moves.buffer_unordered(self.concurrent_moves(worker))), Vec::new());
         while let Some(fate) = moves.next().await {
@@ -212,7 +216,7 @@ impl Drainer {
                 Err(why) => sandbox.fate(Outcome::Stuck, Some(why.into())),
             }
         };
-        ledger.sandboxes.find(Index::Worker(worker)).map(fate).collect()
+        ledger.live_on(worker).map(fate).collect()
     }
 }
 

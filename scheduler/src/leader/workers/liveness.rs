@@ -105,9 +105,7 @@ impl LivenessMonitor {
         let worker = request.worker.as_str();
         let predict = |ledger: &Ledger| {
             let fate = |it: Sandbox| it.fate(it.outcome_if_lost(), None);
-            ledger
-                .host(worker)
-                .map(|_| ledger.sandboxes.find(Index::Worker(worker)).map(fate).collect())
+            ledger.host(worker).map(|_| ledger.live_on(worker).map(fate).collect())
         };
         let fates = self.cx.replica.read(predict).await??;
         if request.dry_run {

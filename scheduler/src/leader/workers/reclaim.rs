@@ -7,7 +7,8 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use coppice_mesh::Peer;
-use coppice_proto::{Code, Result};
+use coppice_proto::{Code, Error, Result, cluster::Images};
+use coppice_storage::Keyring;
 use prost::Message;
 
 use super::authorize::check_host;
@@ -58,33 +59,46 @@ impl Reclaimer {
 
     pub async fn reclaim(&self, peer: &Peer, signed: &[u8]) -> Result<()> {
         let foreign = || Code::StaleEpoch.because("the record was not signed by this cluster key");
-        let record = self.open_record(signed).ok_or_else(foreign)?;
+        let mut record = self.open_record(signed).ok_or_else(foreign)?;
         let check = |ledger: &Ledger| {
             check_host(ledger, peer, &record.sandbox)?;
             ledger.host(record.sandbox.worker().unwrap_or_default())?;
             ledger.check_reclaim(&record)
         };
         self.cx.replica.read(check).await??;
-        self.check_stored(&record).await?;
+        self.check_stored(&mut record).await?;
         tracing::info!(sandbox = record.sandbox.id, "reclaiming it from its worker");
         self.cx.replica.commit(Command::Reclaim(record)).await
     }
 
     /// Checks that every image that the record's VM reads still exists. Any may have been collected
-    /// during a long partition.
+    /// during a long partition. A history or a base disk that is gone is only left out.
     async fn check_stored(
         &self,
-        PlacementRecord { sandbox, tenant }: &PlacementRecord,
+        PlacementRecord { sandbox, tenant }: &mut PlacementRecord,
     ) -> Result<()> {
         let platform = self.cx.replica.read_local(|ledger| self.cx.keys.data_key(ledger, None))?;
         let own = self.cx.config.cluster_key.unwrap(&tenant.data_key).map_err(store_error)?;
-        let images = sandbox.roots().iter().map(references).collect::<Result<Vec<_>>>()?.concat();
         let keys = [own, platform].into_iter().collect();
-        match self.cx.config.store.reachable(&images, &keys).await {
-            Ok(_) => Ok(()),
-            Err(error) if error.is_transient() => Err(store_error(error)),
-            Err(error) => Err(Code::StaleEpoch
+        for image in [&mut sandbox.history, &mut sandbox.base_disk] {
+            let lone = image.clone().map(|disk| Images { disk, machine: None });
+            if self.find_loss(lone.as_slice(), &keys).await?.is_some() {
+                *image = None;
+            }
+        }
+        match self.find_loss(&sandbox.roots(), &keys).await? {
+            None => Ok(()),
+            Some(error) => Err(Code::StaleEpoch
                 .because(format!("a snapshot that sandbox {} reads is gone: {error}", sandbox.id))),
+        }
+    }
+
+    /// Returns why the images cannot be read, if one of them is gone for good.
+    async fn find_loss(&self, images: &[Images], keys: &Keyring) -> Result<Option<Error>> {
+        let images = images.iter().map(references).collect::<Result<Vec<_>>>()?.concat();
+        match self.cx.config.store.reachable(&images, keys).await {
+            Err(error) if error.is_transient() => Err(store_error(error)),
+            outcome => Ok(outcome.err().map(store_error)),
         }
     }
 }

@@ -90,6 +90,7 @@ impl Rescheduler {
         };
         let outcome =
             self.proposer.propose_in_order(&Call { tenant, ..Call::default() }, &id, plan).await;
+        self.sandboxes.wait_for_last_disk(&SandboxId::from_stored(&id)).await;
         match self.cx.replica.read_local(|ledger| ledger.sandboxes.get(&id)).filter(has_vm) {
             Some(_) => outcome.map(drop),
             None => Ok(()),

@@ -188,18 +188,17 @@ impl WorkerSessions {
             let here = sandbox.filter(|it| it.worker() == Some(worker));
             match here.as_ref().and_then(|sandbox| Some((sandbox, sandbox.assignment()?))) {
                 Some((sandbox, mut assignment)) => {
-                    assignment.access.get_or_insert_default().secrets =
-                        self.cx.keys.secrets_to_send(
-                            ledger,
-                            &sandbox.tenant,
-                            sandbox.settings.outbound.as_ref(),
-                        )?;
+                    assignment.access.get_or_insert_default().secrets = self
+                        .cx
+                        .keys
+                        .secrets_to_send(ledger, &sandbox.tenant, sandbox.enforced_policy())?;
                     assignment.keys =
                         self.cx.keys.keys_to_send(ledger, Some(&assignment.tenant))?;
                     assignment.record = self.reclaimer.sign_record(ledger, sandbox);
                     assignment.incarnation = ledger.incarnation();
                     assignment.claimed_standby = sandbox.claimed_standby();
                     assignment.awaits_rebase = ledger.awaits_rebase(sandbox);
+                    assignment.timeline = ledger.timeline_state(sandbox);
                     self.cx.replica.feed.traces.stamp(sandbox, &mut assignment);
                     update.assignments.push(assignment);
                 }

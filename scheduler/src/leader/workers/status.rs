@@ -11,7 +11,7 @@ use tokio::task::coop::consume_budget;
 use super::pools::PoolManager;
 use crate::{
     leader::{context::Context, fleet::Fleet},
-    ledger::{Index, Ledger},
+    ledger::Ledger,
     stored::worker::AdminState,
 };
 
@@ -30,9 +30,7 @@ impl StatusReporter {
         let read = |ledger: &Ledger| {
             let mut state_counts = ledger.state_counts.clone();
             let unreachable_workers = self.fleet.presence.unreachable_workers();
-            for sandbox in
-                unreachable_workers.iter().flat_map(|it| ledger.sandboxes.find(Index::Worker(it)))
-            {
+            for sandbox in unreachable_workers.iter().flat_map(|it| ledger.live_on(it)) {
                 state_counts.entry(sandbox.state()).and_modify(|count| *count -= 1);
                 *state_counts.entry(State::Unreachable).or_default() += 1;
             }

@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashSet};
 use coppice_proto::cluster::{Empty, snapshot::Kind};
 use rand::{RngExt, SeedableRng, rngs::SmallRng, seq::IteratorRandom};
 
-use super::*;
+use super::{timeline::Saved, *};
 use crate::stored::{Start, Update, operation::Kind as Doing};
 
 const SEEDS: u64 = 32;
@@ -34,6 +34,7 @@ impl History {
         let rng = &mut self.rng;
         let mut time = || rng.random_bool(0.3).then(|| rng.random_range(1..20));
         let (ttl_s, idle_suspend_s, retain_s, checkpoint_s) = (time(), time(), time(), time());
+        let (history_s, timeline) = (time(), rng.random_bool(0.6).then(|| rng.random_range(1..5)));
         let (suspend_on_ttl, auto_resume, failover, drop_memory_on_ttl) = rng.random();
         let lifetime = Lifetime {
             ttl_s,
@@ -43,6 +44,8 @@ impl History {
             retain_s,
             checkpoint_s,
             failover,
+            timeline,
+            history_s,
             drop_memory_on_ttl,
         };
         Settings { name: self.name(), lifetime, ..Settings::default() }
@@ -56,11 +59,17 @@ impl History {
     fn step(&mut self) {
         let (settings, name) = (self.settings(), self.name());
         let Self { rng, harness, .. } = self;
-        let live = harness.ledger.sandboxes.find(Index::Tenant(TENANT)).choose(rng);
+        let is_active = |it: &Sandbox| it.state() != State::Deleted || it.is_saving_last_disk();
+        let live = harness.ledger.sandboxes.all().filter(is_active).choose(rng);
         let snapshot = harness.ledger.snapshots.all().choose(rng).unwrap_or_default().info.id;
         let sandbox = live.unwrap_or_default();
         let (id, new) = (sandbox.id.as_str(), [harness.id("sb"), harness.id("sb")]);
         let worker = WORKERS[rng.random_range(0..2)];
+        let has_started = sandbox.placement().is_some_and(|it| it.settled() != State::Unspecified);
+        if has_started && harness.ledger.timeline_state(&sandbox).is_some() && rng.random() {
+            let saved = [Saved::Both, Saved::Both, Saved::Before, Saved::Neither];
+            harness.command(id, saved[rng.random_range(0..saved.len())]);
+        }
         match rng.random_range(0..20) {
             0..=11 if sandbox.operation().is_some() => return harness.succeed(id),
             12 | 13 if sandbox.operation().is_some() => return harness.fail(id, Code::Internal),
@@ -86,8 +95,11 @@ impl History {
         }
 
         let before = harness.ledger.dump();
-        let verdict = match rng.random_range(0..20) {
+        let verdict = match rng.random_range(0..24) {
             _ if sandbox.reschedule.is_some() && rng.random() => harness.wake(id, worker),
+            20 | 21 => harness.undo(id, rng.random_range(1..=2)),
+            22 => harness.keep(&snapshot, name),
+            23 => harness.checkpoint(id),
             16 => harness.apply(Command::FailOver(worker.into())),
             17 if rng.random_bool(0.2) => harness.apply(Command::DeclareLost(worker.into())),
             17 | 18 => harness.set_admin_state(
@@ -152,6 +164,9 @@ impl History {
                 let rests = sandbox.state() == State::Suspended && !reschedule;
                 assert!(serving && rests, "seed {seed}: a standby outlived its suspension");
             }
+            check_timeline(ledger, sandbox, seed);
+            self.reached.extend(sandbox.last_undo.as_ref().map(|_| "undo".into()));
+            self.reached.extend(sandbox.is_saving_last_disk().then(|| "last capture".into()));
             self.reached.extend(sandbox.claimed_standby().map(|_| "standby".into()));
             self.reached.extend(sandbox.reason.iter().map(|reason| reason.code.clone()));
             if let Some(Doing::Start(Start { reschedule: Some(reschedule), .. })) =
@@ -172,7 +187,9 @@ impl History {
         let mut names = HashSet::new();
         assert!(live().flat_map(|it| &it.settings.name).all(|it| names.insert(it)), "seed {seed}");
 
-        let held: HashSet<_> = live().flat_map(Sandbox::held_snapshots).collect();
+        let steps: Vec<_> = ledger.steps.all().collect();
+        let mut held: HashSet<_> = sandboxes.iter().flat_map(Sandbox::held_snapshots).collect();
+        held.extend(steps.iter().flat_map(Step::snapshots));
         assert!(held.iter().all(|id| ledger.snapshots.contains(id)), "seed {seed}: dangling");
         for Snapshot { info, .. } in ledger.snapshots.all() {
             assert!(info.kind() == Kind::User || held.contains(&*info.id), "seed {seed}: leak");
@@ -187,12 +204,26 @@ impl History {
         }
     }
 
-    /// The uploads whose objects collection must keep. Each disk here is its upload's id.
+    /// The uploads whose objects collection must keep. Each disk here begins with its upload's id.
     fn protected(&self) -> BTreeSet<Bytes> {
         let Roots { images, uploads, .. } = self.harness.ledger.roots(Holders::First)();
-        let disks = images.into_iter().map(|(_, images)| images.disk);
+        let upload_of = |disk: Bytes| disk.slice_ref(disk.split(|it| *it == b'/').next().unwrap());
+        let disks = images.into_iter().map(|(_, images)| upload_of(images.disk));
         disks.chain(uploads.into_iter().map(Bytes::from)).filter(|it| !it.is_empty()).collect()
     }
+}
+
+/// A timeline is within its limit, and its steps that are not undone lead to the sandbox.
+fn check_timeline(ledger: &Ledger, sandbox: &Sandbox, seed: u64) {
+    let limit = sandbox.settings.lifetime.timeline.filter(|_| sandbox.has_data()).unwrap_or(0);
+    assert!(ledger.latest_steps(&sandbox.id).count() <= limit as usize, "seed {seed}");
+    let mut next = sandbox.step;
+    for step in ledger.latest_steps(&sandbox.id) {
+        assert_eq!(step.info.undone, next != Some(step.info.number), "seed {seed}: {step:?}");
+        next = if step.info.undone { next } else { step.parent };
+    }
+    assert!(sandbox.has_data() || sandbox.roots() == [Images::default()], "seed {seed}");
+    assert!(!sandbox.is_saving_last_disk() || sandbox.placement().is_some(), "seed {seed}");
 }
 
 fn histories(mut each: impl FnMut(&mut History)) {
@@ -221,9 +252,8 @@ fn invariants_hold_and_collected_images_never_return() {
         }
         reached.append(&mut history.reached);
     });
-    for wanted in
-        ["moved", "restored", "failover", "worker_lost", "fenced", "memory_pressure", "standby"]
-    {
+    let fleet = ["moved", "restored", "failover", "worker_lost", "fenced", "memory_pressure"];
+    for wanted in fleet.into_iter().chain(["standby", "undo", "last capture"]) {
         assert!(reached.contains(wanted), "no history came to {wanted}");
     }
 }
@@ -255,7 +285,9 @@ fn nothing_is_left_once_all_is_deleted() {
         for snapshot in harness.ledger.snapshots.iter_frozen() {
             harness.apply(Command::DeleteSnapshot(snapshot.info.id)).unwrap();
         }
-        harness.advance(24 * 3600);
+        // A sandbox with `history_s` has a timer for each stage of its deletion.
+        (0..3).for_each(|_| harness.advance(24 * 3600));
+        assert_eq!(harness.ledger.steps, Table::default(), "seed {}", history.seed);
         let Ledger { sandboxes, snapshots, receipts, hosts, usage, state_counts, .. } =
             &harness.ledger;
         let (rows, empty) =

@@ -61,3 +61,18 @@ fn the_feed_keeps_a_fixed_number_of_events_without_their_environments() {
     };
     assert_eq!([after(1), after(2)], [Err(Code::HistoryChanged), Ok(())]);
 }
+
+#[test]
+fn a_suspended_sandbox_pays_for_its_base_disk_once_and_for_no_timeline() {
+    let bytes = |format| {
+        let mut harness = Harness::at_format(format);
+        let base = Images { disk: vec![1; 100].into(), ..images("") };
+        harness.ledger.warm.put(&WarmMachine { flavor: flavor(SIZE), images: base, used_ms: 0 });
+        harness.running("a", Lifetime::default());
+        harness.suspend("a").unwrap();
+        harness.succeed("a");
+        harness.ledger.dump().concat().iter().flat_map(EncodedRow::parts).map(<[u8]>::len).sum()
+    };
+    let (before, now): (usize, usize) = (bytes(3), bytes(FORMAT));
+    assert_eq!(now - before, 103, "a reference of 100 bytes, with its tag and its length");
+}

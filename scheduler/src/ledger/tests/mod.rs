@@ -7,6 +7,7 @@ mod memory;
 mod rebase;
 mod rules;
 mod standby;
+mod timeline;
 
 use std::collections::HashMap;
 
@@ -244,6 +245,7 @@ impl Harness {
         let finished = Finished {
             operation: operation.id,
             captured,
+            base: Some(sandbox.head.clone()),
             offers_standby: self.offers_standby,
             from_standby: self.from_standby && placement.standby.is_some(),
             ..self.finished()

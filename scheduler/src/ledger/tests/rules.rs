@@ -13,6 +13,8 @@ const FOREVER: Lifetime = Lifetime {
     retain_s: None,
     checkpoint_s: None,
     failover: false,
+    timeline: None,
+    history_s: None,
     drop_memory_on_ttl: false,
 };
 
