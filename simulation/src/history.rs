@@ -63,6 +63,10 @@ pub enum CoveragePoint {
     StandbyKept,
     StandbyClaimed,
     StandbyDropped,
+    Undone,
+    UndoReversed,
+    StepKept,
+    LastDiskKept,
 }
 
 #[derive(Clone, Copy, Debug)]

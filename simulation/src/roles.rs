@@ -2,13 +2,17 @@
 
 use std::{
     num::NonZero,
-    sync::{Arc, OnceLock},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicU32, Ordering},
+    },
     time::Duration,
 };
 
 use coppice_mesh::{Dialer, Link, Node, Role, Schedulers};
 use coppice_proto::{
     Call,
+    agent::{Exit, exit},
     cluster::{Class, Size, WorkerInfo, builder_server::BuilderServer},
 };
 use coppice_scheduler::{Config, Scheduler};
@@ -24,7 +28,7 @@ use tower::{ServiceExt, service_fn};
 use crate::{
     disk::Disk,
     history::{CoveragePoint, Invariant, cover, note, require, violated},
-    host::{Hosts, SimulatedBackend},
+    host::{CONTENTS, Hosts, LINE, SimulatedBackend},
     network::{Network, endpoint},
     plant::PlantedBug,
     random::weighted,
@@ -106,7 +110,15 @@ pub async fn scheduler(env: Arc<Environment>, name: String, disk: Disk, stop: Ca
     scheduler.shutdown().await;
 }
 
+static WORKER_STARTS: AtomicU32 = AtomicU32::new(0);
+
+/// How many workers' processes have started so far.
+pub fn worker_starts() -> u32 {
+    WORKER_STARTS.load(Ordering::Relaxed)
+}
+
 pub async fn worker(env: Arc<Environment>, name: String, stop: CancellationToken) {
+    WORKER_STARTS.fetch_add(1, Ordering::Relaxed);
     let class = Class { vmm: "simulated".into(), ..Class::default() };
     let Size { memory_mib, disk_mib, .. } = Size::DEFAULT;
     let info = WorkerInfo {
@@ -117,6 +129,7 @@ pub async fn worker(env: Arc<Environment>, name: String, stop: CancellationToken
         largest: Some(Size::DEFAULT),
         memory_mib: env.capacity * u64::from(memory_mib),
         disk_mib: 2 * env.capacity * u64::from(disk_mib),
+        records_steps: true,
         ..WorkerInfo::default()
     };
     let snapshots = SnapshotStore { store: env.store(), class };
@@ -168,8 +181,25 @@ async fn answer(
     if PlantedBug::SkippedEpochCheck.is_planted() {
         call.epoch = backend.epoch_of(&call.sandbox).unwrap_or(call.epoch);
     }
-    let (_visit, guest) = reconciler.enter(&call)?;
-    guest.oneshot(request).await
+    let (mut visit, guest) = reconciler.enter(&call)?;
+    let command = request.headers().get(users::STEP).and_then(|it| it.to_str().ok());
+    let mut step = None;
+    if let Some((command, timeline)) = command.zip(reconciler.timeline(&call)?) {
+        // An agent runs a command only once for its id, so a repeated call is no step.
+        let mut read = Request::new(Body::empty());
+        read.headers_mut().clone_from(request.headers());
+        read.headers_mut().remove(LINE);
+        let contents = guest.clone().oneshot(read).await?.headers()[CONTENTS].clone();
+        if !contents.as_bytes().split(|it| *it == b' ').any(|it| it == command.as_bytes()) {
+            step = timeline.begin_step(&mut visit, command, command).await?;
+        }
+    }
+    let answer = guest.oneshot(request).await;
+    if let Some(step) = step {
+        let reason = if answer.is_ok() { exit::Reason::Exited } else { exit::Reason::Lost };
+        step.ended(Exit { reason: reason.into(), ..Exit::default() });
+    }
+    answer
 }
 
 pub async fn gateway(env: Arc<Environment>, name: String) {

@@ -17,6 +17,8 @@ use crate::{
 };
 
 pub const TENANT: &str = "tenant";
+/// A write with this header is a command of a sandbox that has a timeline.
+pub const STEP: &str = "step";
 const LIFECYCLE_TIMEOUT: Duration = Duration::from_secs(15);
 const GUEST_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -65,6 +67,7 @@ impl Api {
     pub async fn call_guest(&self, route: &Route, line: Option<&str>) -> Result<Lines> {
         let about = route.sandbox.clone().unwrap_or_default();
         let link = self.dialer.link(&route.endpoint, Callee::Worker(about.worker()))?;
+        let has_timeline = about.lifetime.is_some_and(|it| it.timeline.is_some());
         let (tenant, sandbox) = (about.tenant, about.id);
         let call = Call { tenant, sandbox, epoch: route.epoch, ..Call::default() };
         let mut request = http::Request::new(Body::empty());
@@ -72,6 +75,9 @@ impl Api {
         *request.headers_mut() = call.request(()).into_parts().0.into_headers();
         if let Some(line) = line {
             let line = HeaderValue::from_str(line).expect("lines are plain text");
+            if has_timeline {
+                request.headers_mut().insert(STEP, line.clone());
+            }
             request.headers_mut().insert(LINE, line);
         }
         let answer = timeout(GUEST_TIMEOUT, link.oneshot(request)).await;

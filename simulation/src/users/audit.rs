@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use coppice_proto::cluster::{
     Empty, ListSandboxesRequest, ListSnapshotsRequest, Resources, Sandbox, SandboxRequest,
     SnapshotRequest, State, admin_client::AdminClient, scheduler_client::SchedulerClient,
-    worker_status::Condition,
+    snapshot::Kind, worker_status::Condition,
 };
 use tokio::time::{Instant, sleep};
 
@@ -111,7 +111,7 @@ async fn read_sandboxes(user: &mut User) {
             require!(Instant::now() < deadline, Recovers, "this will not run: {:?}", it.route);
             sleep(POLL).await;
         }
-        user.delete(it).await;
+        user.delete(&it).await;
     }
 }
 
@@ -143,10 +143,12 @@ async fn leftovers(api: &Api, lost: &[String]) -> Vec<String> {
             found.push(format!("a tenant is charged: {it:?}"));
         }
     }
-    let snapshots =
-        rpc!(api, SchedulerClient::list_snapshots, ListSnapshotsRequest::default()).await;
-    let snapshots = snapshots.expect("snapshots can be listed").items;
-    found.extend(snapshots.iter().map(|it| format!("snapshot {} is on record", it.id)));
+    for kind in [None, Some(Kind::Step.into())] {
+        let request = ListSnapshotsRequest { kind, ..Default::default() };
+        let snapshots = rpc!(api, SchedulerClient::list_snapshots, request).await;
+        let snapshots = snapshots.expect("snapshots can be listed").items;
+        found.extend(snapshots.iter().map(|it| format!("snapshot {} is on record", it.id)));
+    }
     let objects = api.env.store().objects().await.expect("a bucket in memory can be listed");
     let objects = objects.iter().map(|object| object.name.to_string());
     let objects = objects.filter(|name| api.env.hosts.made_for_a_sandbox(name));

@@ -28,6 +28,8 @@ pub struct Expectation {
     pub durable: Lines,
     /// The targets of rollbacks that failed. A late copy of such a call may yet take effect.
     pub pending_rollbacks: Vec<Bounds>,
+    /// An undo has failed, and may yet take effect in the same way.
+    pub undo_in_doubt: bool,
 }
 
 /// How a sandbox came to hold what it does.
@@ -40,7 +42,19 @@ pub enum Explanation {
 
 impl Expectation {
     pub fn new(generation: u32, origin: Bounds) -> Self {
-        Self { generation, durable: origin.min.clone(), now: origin, pending_rollbacks: Vec::new() }
+        let (durable, pending_rollbacks) = (origin.min.clone(), Vec::new());
+        Self { generation, durable, now: origin, pending_rollbacks, undo_in_doubt: false }
+    }
+
+    /// Notes a rollback or an undo that was acknowledged.
+    pub fn went_back(&mut self, generation: u32, target: Bounds) {
+        (self.generation, self.durable, self.now) = (generation, target.min.clone(), target);
+    }
+
+    /// All that an undo can lead to, if nothing is known of its steps.
+    pub fn any_earlier_state(&self) -> Bounds {
+        let reachable = self.pending_rollbacks.iter().chain([&self.now]);
+        Bounds { min: Lines::new(), max: reachable.flat_map(|it| it.max.clone()).collect() }
     }
 
     pub fn wrote(&mut self, line: &str) {
@@ -61,6 +75,9 @@ impl Expectation {
             _ if generation < self.generation => return None,
             _ if self.now.admit(found) => Explanation::Unbroken,
             true if self.pending_rollbacks.iter().any(|it| it.admit(found)) => {
+                Explanation::RolledBack
+            }
+            true if self.undo_in_doubt && self.any_earlier_state().admit(found) => {
                 Explanation::RolledBack
             }
             true if may_restore && restored.admit(found) => Explanation::Restored,

@@ -5,6 +5,7 @@ mod audit;
 mod expectation;
 mod operator;
 mod steps;
+mod timeline;
 mod user;
 
 use std::time::Duration;
@@ -12,7 +13,7 @@ use std::time::Duration;
 use futures::future::join_all;
 use tokio::{join, time::sleep};
 
-pub use self::api::Api;
+pub use self::api::{Api, STEP};
 use self::{operator::Operator, user::User};
 use crate::{history::note, random::sleep_random};
 

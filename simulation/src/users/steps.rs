@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 
 use coppice_proto::cluster::{
     BranchRequest, CreateRequest, CreateSnapshotRequest, LifetimeChange, MapChange,
-    RollbackRequest, Snapshot, SnapshotRequest, State, SuspendRequest, UpdateRequest,
+    RollbackRequest, Route, Snapshot, SnapshotRequest, State, SuspendRequest, UpdateRequest,
     create_request::Source, lifetime_change::Seconds, scheduler_client::SchedulerClient,
 };
 use tokio::join;
 
 use super::{
     api::rpc,
-    expectation::{Bounds, Expectation},
+    expectation::Bounds,
     user::{MADE_BY, STAMP, TrackedSandbox, User, about},
 };
 use crate::{
@@ -31,6 +31,7 @@ enum Step {
     Snapshot,
     Branch,
     RollBack,
+    Undo,
 }
 
 impl User {
@@ -46,7 +47,7 @@ impl User {
         }
         let mut it = self.sandboxes.swap_remove(rand::random_range(0..held));
         if held > MAX_SANDBOXES || chance(5) {
-            return self.delete(it).await;
+            return self.delete_and_revive(it).await;
         }
         if it.state() == State::Suspended && chance(15) {
             // It may have a standby VM, which this makes stale.
@@ -61,6 +62,7 @@ impl User {
 
     async fn use_running(&mut self, it: &mut TrackedSandbox) {
         use Step::*;
+        let has_timeline = about(&it.route).lifetime.is_some_and(|it| it.timeline.is_some());
         let steps = [
             (5, Write),
             (2, Update),
@@ -69,6 +71,7 @@ impl User {
             (3, Snapshot),
             (1, Branch),
             (2, RollBack),
+            (if has_timeline { 4 } else { 0 }, Undo),
         ];
         match weighted(&steps) {
             Write => self.write(it).await,
@@ -78,6 +81,7 @@ impl User {
             Snapshot => self.snapshot(it).await,
             Branch => self.branch(it).await,
             RollBack => self.roll_back(it).await,
+            Undo => self.undo(it).await,
         }
     }
 
@@ -87,7 +91,10 @@ impl User {
             source: from.as_ref().map(|(it, _)| Source::Snapshot(it.id.clone())),
             disk_only: from.as_ref().is_some_and(|(it, _)| it.class.is_none() || chance(20)),
             labels: made_by(&key),
-            lifetime: Some(lifetime()),
+            lifetime: Some(LifetimeChange {
+                timeline: seconds(chance(40).then(|| rand::random_range(2..=6))),
+                ..lifetime()
+            }),
             ..CreateRequest::default()
         };
         let outcome = rpc!(self.api, SchedulerClient::create_sandbox, request.clone(), &*key).await;
@@ -113,11 +120,12 @@ impl User {
         self.sandboxes.push(it);
     }
 
-    pub async fn delete(&mut self, it: TrackedSandbox) {
+    pub async fn delete(&mut self, it: &TrackedSandbox) -> Route {
         let outcome = rpc!(self.api, SchedulerClient::delete_sandbox, it.request()).await;
-        let done = self.log_outcome(format!("delete {}", it.id), outcome).is_some();
-        require!(done, Durable, "{} could not be deleted", it.id);
+        let route = self.log_outcome(format!("delete {}", it.id), outcome);
+        require!(route.is_some(), Durable, "{} could not be deleted", it.id);
         self.made.values_mut().for_each(|ids| ids.retain(|id| *id != it.id));
+        route.unwrap_or_default()
     }
 
     pub async fn delete_snapshot(&mut self, id: &str) {
@@ -191,7 +199,7 @@ impl User {
         let is_known = self.was_saved(it, &bounds).await;
         for copy in reply.items.into_iter().map(|route| TrackedSandbox::new(route, bounds.clone()))
         {
-            if is_known { self.sandboxes.push(copy) } else { self.delete(copy).await }
+            if is_known { self.sandboxes.push(copy) } else { _ = self.delete(&copy).await }
         }
     }
 
@@ -210,34 +218,44 @@ impl User {
         let Some((snapshot, bounds)) = one_of(self.snapshots.clone()) else { return };
         // The route is old by now, as a slow client's is.
         sleep_random(1..=500).await;
-        let key = self.next_name();
-        let request = RollbackRequest { sandbox: it.id.clone(), snapshot: snapshot.id.clone() };
+        self.roll_back_to(it, snapshot.id, bounds).await;
+    }
+
+    /// Returns whether the rollback was acknowledged.
+    pub async fn roll_back_to(
+        &mut self,
+        it: &mut TrackedSandbox,
+        snapshot: String,
+        bounds: Bounds,
+    ) -> bool {
+        let (key, what) = (self.next_name(), format!("roll {} back to {snapshot}", it.id));
+        let request = RollbackRequest { sandbox: it.id.clone(), snapshot };
         let outcome = rpc!(self.api, SchedulerClient::rollback, request, &*key).await;
-        match self.log_outcome(format!("roll {} back to {}", it.id, snapshot.id), outcome) {
-            Some(route) => {
-                cover(CoveragePoint::RolledBack);
-                let pending_rollbacks = std::mem::take(&mut it.expected.pending_rollbacks);
-                it.expected = Expectation {
-                    pending_rollbacks,
-                    ..Expectation::new(about(&route).generation, bounds)
-                };
-                it.route = route;
-            }
-            None => it.expected.pending_rollbacks.push(bounds),
-        }
+        let Some(route) = self.log_outcome(what, outcome) else {
+            it.expected.pending_rollbacks.push(bounds);
+            return false;
+        };
+        cover(CoveragePoint::RolledBack);
+        it.expected.went_back(about(&route).generation, bounds);
+        it.route = route;
+        true
     }
 }
 
-fn made_by(key: &str) -> BTreeMap<String, String> {
+pub fn made_by(key: &str) -> BTreeMap<String, String> {
     [(MADE_BY.into(), key.into())].into()
 }
 
+fn seconds(value: Option<u32>) -> Option<Seconds> {
+    Some(Seconds { value })
+}
+
 fn lifetime() -> LifetimeChange {
-    let seconds = |value| Some(Seconds { value });
     let failover = chance(40);
     LifetimeChange {
         ttl_s: seconds(None),
         retain_s: seconds(None),
+        history_s: seconds(chance(30).then(|| rand::random_range(5..=15))),
         idle_suspend_s: seconds(chance(15).then_some(2)),
         checkpoint_s: match rand::random_range(0..4) {
             0 if !failover => seconds(None),

@@ -95,6 +95,10 @@ impl User {
         format!("{}{}", self.name, self.serial)
     }
 
+    pub fn is_uncertain(&self, line: &str) -> bool {
+        self.uncertain.contains(line)
+    }
+
     pub fn log_outcome<T>(&self, what: String, outcome: Result<T>) -> Option<T> {
         match &outcome {
             Ok(_) => note!("{}: {what}: done", self.name),
@@ -176,7 +180,7 @@ impl User {
         }
     }
 
-    async fn call_guest(&mut self, it: &mut TrackedSandbox, line: Option<String>) -> bool {
+    pub async fn call_guest(&mut self, it: &mut TrackedSandbox, line: Option<String>) -> bool {
         let (id, epoch, generation) = (&it.id, it.route.epoch, about(&it.route).generation);
         self.uncertain.extend(line.clone());
         let outcome = self.api.call_guest(&it.route, line.as_deref()).await;
