@@ -31,7 +31,7 @@ async fn a_woken_failover_vm_is_fenced_and_a_stale_standby_never_runs(t: &T) -> 
     guest.resume().await?;
     assert_eq!(guest.vm()?.vmm()?, woken);
     let metrics = first.http_get("/metrics")?.1;
-    assert!(metrics.contains("\ncoppice_worker_standby_hits_total 1"), "{metrics}");
+    assert!(metrics.contains("\ncoppice_worker_standby_hits_total{} 1"), "{metrics}");
 
     t.connect(first, false)?;
     let has_moved = async || Ok(guest.record().await?.worker.as_ref() == Some(&second.name));
