@@ -138,11 +138,14 @@ pub fn scheduler_reply<T>(response: Result<Response<T>, Status>) -> Result<T> {
     response.map(Response::into_inner).map_err(scheduler_error)
 }
 
+pub fn leader_too_old() -> Error {
+    Code::Unavailable.because("the leading scheduler is too old for this call; finish its upgrade")
+}
+
 /// Hides the text of a transport error, which names addresses that a tenant must not see.
 pub fn scheduler_error(status: Status) -> Error {
     if status.code() == tonic::Code::Unimplemented {
-        return Code::Unavailable
-            .because("the leading scheduler is too old for this call; finish its upgrade");
+        return leader_too_old();
     }
     if !status.metadata().is_empty() && !was_unsent(&status) {
         return status.into();

@@ -93,6 +93,19 @@ async fn no_disk_is_opened_for_a_sandbox_that_wakes_is_paused_or_is_gone() {
 }
 
 #[tokio::test]
+async fn a_fleet_that_cannot_read_disks_yet_says_that_the_sandbox_is_suspended() {
+    let harness = Harness::new().await;
+    let route = put_in(&harness, State::Suspended, None).await;
+    let (entry, _) = join!(harness.client.stat(ID, "a"), async {
+        harness.expect_wake(route.clone()).await;
+        let open = harness.scheduler.expect::<OpenRequest>("Open").await;
+        open.refuse(Code::NoCompatibleWorker, "upgrade one");
+        harness.scheduler.expect::<()>("GetSandbox").await.reply(route)
+    });
+    assert_eq!(entry.unwrap_err().code(), Some(Code::SandboxSuspended));
+}
+
+#[tokio::test]
 async fn every_read_says_when_the_disk_may_be_behind() {
     let harness = Harness::new().await;
     let (client, snapshot) = (&harness.client, &Source::snapshot("sn1"));

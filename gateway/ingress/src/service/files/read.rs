@@ -3,7 +3,7 @@
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD as BASE64};
 use coppice_proto::{
-    Result,
+    Code, Error, Result,
     agent::{DESCRIPTION_BYTES, Entry, LIST_DEPTH, ListRequest, PathRequest, RangeRequest},
     api::{GuestPath, Page},
     disks::{OpenRequest, Subject, open_request::Purpose},
@@ -13,7 +13,7 @@ use coppice_proto::{
 use super::{Content, Files};
 use crate::service::{
     agents::{
-        AgentConnection,
+        AgentConnection, unavailable_reason,
         untrusted::{self, Reply},
     },
     caller::Caller,
@@ -21,6 +21,7 @@ use crate::service::{
     disks::ReaderConnection,
     download::{DataStream, Download, Range},
     ids::{SandboxRef, SnapshotRef},
+    leader::leader_too_old,
     paging::Paging,
 };
 
@@ -174,6 +175,18 @@ impl Files {
             subject: Some(subject),
             ..OpenRequest::default()
         };
-        self.disks.call(caller, &open, |reader| attempt(FileServer::Reader(reader))).await
+        let read = self.disks.call(caller, &open, |reader| attempt(FileServer::Reader(reader)));
+        match (read.await, source) {
+            // Until the fleet can read disks, the sandbox's state is the cause, and a resume the cure.
+            (Err(error), FileSource::Sandbox(sandbox)) if needs_upgrade(&error) => {
+                let placement = self.routes.fetch(caller, sandbox).await?;
+                Err(unavailable_reason(&placement.sandbox).unwrap_or(error))
+            }
+            (reply, _) => reply,
+        }
     }
+}
+
+fn needs_upgrade(error: &Error) -> bool {
+    error.code == Code::NoCompatibleWorker || *error == leader_too_old()
 }
