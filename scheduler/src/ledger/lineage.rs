@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use coppice_proto::{
     Code, Error,
-    cluster::{self, Captured, State, snapshot::Kind},
+    cluster::{self, Captured, snapshot::Kind},
 };
 
 use super::{
@@ -163,18 +163,9 @@ impl Transaction<'_> {
         self.ledger.snapshots.get(&id).unwrap_or(snapshot)
     }
 
-    /// Records a capture that nobody keeps. That of a failed sandbox has no memory, and so does not
-    /// replace the snapshot that its user may want to roll back to.
-    pub(super) fn record_checkpoint(&mut self, sandbox: &mut Sandbox, id: String, new: Captured) {
-        if sandbox.state() == State::Failed {
-            self.advance_head(sandbox, new);
-        } else {
-            self.record_snapshot(sandbox, id, Kind::Checkpoint, SnapshotOptions::default(), new);
-        }
-    }
-
-    /// Saves the sandbox with what was captured as its head.
-    fn advance_head(&mut self, sandbox: &mut Sandbox, captured: Captured) {
+    /// Saves the sandbox with what was captured as its head. Alone, this records a capture that
+    /// nobody asked to keep, and leaves the snapshot that its user may want to roll back to.
+    pub(super) fn advance_head(&mut self, sandbox: &mut Sandbox, captured: Captured) {
         let previous = std::mem::replace(&mut sandbox.head, captured.images.unwrap_or_default());
         (sandbox.disk_synced, sandbox.head_step) = (captured.disk_synced, sandbox.step);
         if !captured.history.is_empty() {

@@ -234,10 +234,10 @@ impl Transaction<'_> {
             Some(Purpose::Last(_)) => self.keep_last_disk(&mut sandbox, Some(new)),
             // The delete came during another capture. One that left the guest paused is as good.
             _ if is_deleted && suspends => self.keep_last_disk(&mut sandbox, Some(new)),
-            _ if is_deleted => self.record_checkpoint(&mut sandbox, id, new),
+            _ if is_deleted => self.advance_head(&mut sandbox, new),
             Some(Purpose::Undo(options)) => self.finish_undo(sandbox, (id, new), &options, caller),
             Some(Purpose::Read(_)) => {
-                self.record_checkpoint(&mut sandbox, id, new);
+                self.advance_head(&mut sandbox, new);
                 self.answer(caller, Ok(self.ledger.answer_with(&sandbox)));
             }
             Some(Purpose::Snapshot(options)) => {

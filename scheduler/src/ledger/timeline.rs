@@ -127,7 +127,7 @@ impl Transaction<'_> {
             sandbox.last_step_number = Some(new.number);
             let parent = sandbox.step.replace(new.number);
             let info = cluster::Step { before, after, undone: false, undo_snapshot: None, ..new };
-            self.put_step(&Step { sandbox: sandbox.id.clone(), info, parent });
+            self.put_step(&Step::new(sandbox, info, parent));
         } else if let Some(mut known) = self.ledger.step(sandbox, new.number) {
             let info = &mut known.info;
             info.end = info.end.take().or(new.end);
@@ -165,7 +165,7 @@ impl Transaction<'_> {
                 end: Some(lost(self.now_ms)),
                 ..Default::default()
             };
-            self.put_step(&Step { sandbox: sandbox.id.clone(), info, parent: known.step });
+            self.put_step(&Step::new(sandbox, info, known.step));
         }
         self.move_to_step(sandbox, step);
         if head_step <= known.last_step_number {
@@ -193,6 +193,7 @@ impl Transaction<'_> {
             for link in [before, after, undo_snapshot] {
                 link.take_if(|id| id == snapshot);
             }
+            step.earlier_undo_snapshots.retain(|id| id != snapshot);
             self.ledger.steps.put(&step);
         }
     }
@@ -205,6 +206,10 @@ impl Transaction<'_> {
 }
 
 impl Step {
+    fn new(sandbox: &Sandbox, info: cluster::Step, parent: Option<u64>) -> Self {
+        Self { sandbox: sandbox.id.clone(), info, parent, earlier_undo_snapshots: Vec::new() }
+    }
+
     /// What a client sees. A command that can no longer end is shown as lost, but not stored so,
     /// since a rollback may bring an undone one back to life.
     pub fn view(self, sandbox: &Sandbox) -> cluster::Step {
@@ -216,7 +221,8 @@ impl Step {
     /// The snapshots that it keeps alive.
     pub(super) fn snapshots(&self) -> impl Iterator<Item = &str> {
         let cluster::Step { before, after, undo_snapshot, .. } = &self.info;
-        [before, after, undo_snapshot].into_iter().flatten().map(String::as_str)
+        let links = [before, after, undo_snapshot].into_iter().flatten();
+        links.chain(&self.earlier_undo_snapshots).map(String::as_str)
     }
 }
 

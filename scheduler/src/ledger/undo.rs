@@ -4,7 +4,7 @@
 //! other capture. So a placed sandbox is captured as for a suspend, and the target is chosen only by
 //! the entry that commits that capture. By then the guest is paused and every step is on record, so
 //! the steps that are undone are the last that any client saw. If there is no such target, the
-//! capture is one more checkpoint and the guest runs on.
+//! capture only becomes the head, and the guest runs on.
 
 use coppice_proto::{
     Code, Result,
@@ -19,6 +19,9 @@ use crate::stored::{
     Caller, PendingReschedule, Sandbox, Snapshot, SnapshotOptions, Start, Step, Undo, UndoOptions,
     capture::Purpose, start::Cause,
 };
+
+/// A rollback can bring a step back, to be undone again. It keeps what this many undos saved.
+const UNDOS_KEPT_PER_STEP: usize = 8;
 
 /// Where an undo leads.
 pub struct UndoTarget {
@@ -99,7 +102,7 @@ impl Transaction<'_> {
             Ok((_, None)) => capacity_was_taken(&sandbox),
             Err(error) => error,
         };
-        self.record_checkpoint(&mut sandbox, id, present);
+        self.advance_head(&mut sandbox, present);
         self.answer(caller, Err(refusal));
     }
 
@@ -113,7 +116,9 @@ impl Transaction<'_> {
     ) {
         let options = SnapshotOptions::default();
         self.record_snapshot(&mut sandbox, id.clone(), Kind::Step, options, present);
-        latest.info.undo_snapshot = Some(id.clone());
+        let earlier = &mut latest.earlier_undo_snapshots;
+        earlier.extend(latest.info.undo_snapshot.replace(id.clone()));
+        earlier.drain(..earlier.len().saturating_sub(UNDOS_KEPT_PER_STEP - 1));
         self.put_step(&latest);
         sandbox.last_undo = Some(cluster::Undo { snapshot: id, steps, at_unix_ms: self.now_ms });
 

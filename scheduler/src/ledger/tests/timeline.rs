@@ -360,7 +360,7 @@ fn the_base_disk_outlives_the_snapshot_that_it_came_from() {
 }
 
 #[test]
-fn reading_a_sandbox_captures_it_only_if_it_can_have_changed() {
+fn reading_a_sandbox_captures_it_only_if_it_can_have_changed_and_keeps_its_rollback_point() {
     let mut harness = Harness::with_timeline(1, None);
     let captures = |harness: &mut Harness| {
         let call = harness.checkpoint("a");
@@ -368,16 +368,21 @@ fn reading_a_sandbox_captures_it_only_if_it_can_have_changed() {
         assert!(harness.answer(&call).unwrap().is_ok());
         matches!(call, Ok(Outcome::Pending(_)))
     };
+    harness.suspend("a").unwrap();
+    harness.settle();
+    harness.resume("a", None).unwrap();
+    harness.settle();
+    let rollback_point = harness.get("a").parent.unwrap();
     assert_eq!([captures(&mut harness), captures(&mut harness)], [true, true]);
     harness.apply(Command::Pause("a".into())).unwrap();
     harness.settle();
     assert_eq!([captures(&mut harness), captures(&mut harness)], [true, false]);
     harness.resume("a", None).unwrap();
     harness.settle();
-    let checkpoint = harness.get("a").parent;
     harness.kill("a");
     assert_eq!([captures(&mut harness), captures(&mut harness)], [true, false]);
-    assert_eq!((harness.state("a"), harness.get("a").parent), (State::Failed, checkpoint));
+    assert_eq!((harness.state("a"), harness.get("a").parent()), (State::Failed, &*rollback_point));
+    assert!(harness.ledger.snapshot(TENANT, &rollback_point).unwrap().images.machine.is_some());
 }
 
 #[test]
@@ -470,4 +475,23 @@ fn a_deleted_sandbox_has_no_network_while_its_last_disk_is_saved() {
         before.network.is_some() && after.network.is_none() && after.revision > before.revision
     );
     assert_eq!((harness.get("a").secrets().count(), harness.ledger.kept_histories(TENANT)), (0, 1));
+}
+
+#[test]
+fn a_step_that_is_undone_again_keeps_what_its_last_undos_saved() {
+    let mut harness = Harness::with_timeline(1, None);
+    harness.commands(1);
+    let (after, mut saved) = (harness.steps()[0].after().to_owned(), Vec::new());
+    for _ in 0..9 {
+        harness.undo_fully(1).unwrap();
+        saved.push(harness.get("a").last_undo.unwrap().snapshot);
+        harness.rollback("a", &after).unwrap();
+        harness.settle();
+    }
+    let kept = |harness: &Harness| {
+        Vec::from_iter(saved.iter().filter(|id| harness.ledger.snapshots.contains(id)).cloned())
+    };
+    assert_eq!(kept(&harness), saved[1..]);
+    harness.commands(1);
+    assert_eq!(kept(&harness), [""; 0], "they expire with the step");
 }
