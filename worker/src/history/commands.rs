@@ -19,7 +19,7 @@ use coppice_proto::{
         event, exit::Reason, run_request::Program, workspace_client::WorkspaceClient,
     },
     history::{Ended, Output, record::Kind},
-    limits::{CHUNK_BYTES, OPEN_CALLS, RUNNING_COMMANDS},
+    limits::{OPEN_CALLS, RUNNING_COMMANDS},
 };
 use http::Response;
 use http_body_util::BodyExt;
@@ -32,12 +32,12 @@ use tokio::{
 use tonic::{Status, body::Body};
 
 use super::{
+    framing::{EventDecoder, MAX_EVENT_BYTES},
     log::{COMMAND_OUTPUT_BYTES, Log, RECORD_COST},
     recorder::{Attachment, Recorder},
     unix_ms,
 };
 
-const MAX_EVENT_BYTES: usize = 2 * CHUNK_BYTES;
 const MAX_LIST_BYTES: usize = 512 << 10;
 /// As much of a command's arguments as an agent lists, counting [`ARGUMENT_COST`] more for each.
 const ARGV_BYTES: usize = 1536;
@@ -54,8 +54,6 @@ const POLL_RETRY: Duration = Duration::from_secs(2);
 /// A VM that has just started has more urgent pages to fetch than those for a list of commands.
 const LIST_DELAY: Duration = Duration::from_secs(1);
 const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(2);
-/// A gRPC message begins with a flag for compression, and its length.
-const PREFIX_BYTES: usize = 5;
 
 /// How far a command has come.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -129,8 +127,7 @@ pub struct Tap {
     watch: Option<Watch>,
     /// The command as it was requested, which is all that is known if the agent never answers.
     requested: Command,
-    /// The start of a message whose rest has yet to come.
-    partial: Vec<u8>,
+    decoder: EventDecoder,
 }
 
 impl Tap {
@@ -144,7 +141,7 @@ impl Tap {
         let (id, started_unix_ms) = (request.id.clone(), unix_ms());
         let watch = Some(Watch::new(recorder, vm, id.clone(), Progress::Sent, 0));
         let requested = Command { id, argv, started_unix_ms, ..Command::default() };
-        Some(Self { watch, requested, partial: Vec::new() })
+        Some(Self { watch, requested, decoder: EventDecoder::default() })
     }
 
     /// It changes before the frame that tells of the change is passed on. It closes without a last
@@ -173,26 +170,11 @@ impl Tap {
 
     fn feed(&mut self, mut data: &[u8]) {
         let Some(watch) = &mut self.watch else { return };
-        while !watch.is_over() {
-            let wanted = match self.partial.first_chunk::<PREFIX_BYTES>() {
-                None => PREFIX_BYTES,
-                Some(&[0, a, b, c, d]) => PREFIX_BYTES + u32::from_be_bytes([a, b, c, d]) as usize,
-                Some(_) => usize::MAX,
-            };
-            if wanted > MAX_EVENT_BYTES {
+        while !watch.is_over()
+            && let Some(event) = self.decoder.next(&mut data)
+        {
+            if event.ok().and_then(|event| watch.apply(event)).is_none() {
                 watch.give_up(&self.requested);
-            } else if self.partial.len() == wanted {
-                let message = Bytes::from(std::mem::take(&mut self.partial)).slice(PREFIX_BYTES..);
-                if Event::decode(message).ok().and_then(|event| watch.apply(event)).is_none() {
-                    watch.give_up(&self.requested);
-                }
-            } else if data.is_empty() {
-                return;
-            } else {
-                let (part, rest) = data.split_at(data.len().min(wanted - self.partial.len()));
-                self.partial.reserve_exact(wanted - self.partial.len());
-                self.partial.extend_from_slice(part);
-                data = rest;
             }
         }
     }

@@ -16,6 +16,7 @@
 
 mod commands;
 mod file;
+mod framing;
 mod log;
 mod meter;
 mod recorder;
@@ -75,6 +76,8 @@ struct Shared {
     reads: Semaphore,
     loads: Semaphore,
     stored_reads: TenantLimiter,
+    /// A guest decides how large its disk's manifest is, so only one is read at a time.
+    measuring: Semaphore,
 }
 
 /// The egress gateway, as far as histories need it.
@@ -104,7 +107,15 @@ impl Histories {
     fn in_dir(dir: PathBuf, store: Store, network: Arc<dyn NetworkLogs>) -> Arc<Self> {
         let (reads, loads) = (Semaphore::new(AT_ONCE), Semaphore::new(AT_ONCE));
         let stored_reads = TenantLimiter::new(AT_ONCE / 2);
-        let shared = Shared { dir, store, network, reads, loads, stored_reads };
+        let shared = Shared {
+            dir,
+            store,
+            network,
+            reads,
+            loads,
+            stored_reads,
+            measuring: Semaphore::new(1),
+        };
         Arc::new(Self { shared: Arc::new(shared), recorders: Mutex::default() })
     }
 

@@ -22,7 +22,7 @@ use prost::Message;
 use tokio::{
     sync::{Notify, OwnedMutexGuard, watch},
     task::spawn_blocking,
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout},
 };
 use tokio_util::sync::CancellationToken;
 use xxhash_rust::xxh3::xxh3_64;
@@ -54,6 +54,8 @@ const STORE_GRACE: Duration = Duration::from_secs(10);
 const BRIEF: Duration = Duration::from_secs(1);
 /// How long a capture waits for the first measurement of its disk.
 const VERY_BRIEF: Duration = Duration::from_millis(100);
+/// A VM's disk is measured at most this often.
+const MEASURE_SPACING: Duration = Duration::from_secs(60);
 /// Reads and steps take a sample only if the last is this old.
 const SAMPLE_SPACING: Duration = Duration::from_secs(1);
 
@@ -91,10 +93,18 @@ pub(super) struct Attachment {
     /// Notified of each new command, which ends the longer intervals of an idle sandbox.
     pub used: Notify,
     meter: Mutex<Meter>,
-    /// An image of its disk, and how many bytes of data that holds.
-    stored_disk: Mutex<Option<(Bytes, u64)>>,
+    disk: Mutex<MeasuredDisk>,
     /// The hashes of the gateway's records when they were last read. It is locked during a read.
     connections: tokio::sync::Mutex<HashSet<u64>>,
+}
+
+/// The last image of a VM's disk that was measured. It is empty if none was.
+#[derive(Default)]
+struct MeasuredDisk {
+    image: Bytes,
+    data_bytes: u64,
+    is_measuring: bool,
+    tried_at: Option<Instant>,
 }
 
 impl Recorder {
@@ -128,7 +138,7 @@ impl Recorder {
             detached: CancellationToken::new(),
             used: Notify::new(),
             meter: Mutex::new(meter),
-            stored_disk: Mutex::default(),
+            disk: Mutex::default(),
             connections: Default::default(),
         });
         if let Some(earlier) = self.vm.send_replace(Some(vm.clone())) {
@@ -403,7 +413,7 @@ impl Recorder {
         tokio::join!(take_over, self.sample_regularly(vm)).1
     }
 
-    async fn sample_regularly(self: &Arc<Self>, vm: &Attachment) -> Infallible {
+    async fn sample_regularly(self: &Arc<Self>, vm: &Arc<Attachment>) -> Infallible {
         let mut before = self.sample(vm, Duration::ZERO);
         // An earlier process may not have read the log's end, and an adopted VM may stay idle.
         let (mut interval, mut is_log_read) = (meter::INTERVAL, false);
@@ -427,28 +437,52 @@ impl Recorder {
     fn sample(self: &Arc<Self>, vm: &Attachment, spacing: Duration) -> Sample {
         let mut last_sample = self.last_sample.lock();
         let Some(last) = &mut *last_sample else { return Sample::default() };
-        let disk = self.disk_image();
-        let stored = vm.stored_disk.lock().clone().filter(|(image, _)| *image == disk);
+        let (stored_bytes, is_current) = {
+            let disk = vm.disk.lock();
+            ((!disk.image.is_empty()).then_some(disk.data_bytes), disk.image == self.disk_image())
+        };
         if Duration::from_millis(unix_ms().abs_diff(last.unix_ms)) >= spacing
-            && let Some(next) = vm.meter.lock().sample(last, stored.map(|(_, bytes)| bytes))
+            && let Some(mut next) = vm.meter.lock().sample(last, stored_bytes)
         {
+            if !is_current {
+                // What the newer image took over from the layers has not been counted yet.
+                next.disk_used_bytes = next.disk_used_bytes.max(last.disk_used_bytes);
+            }
             *last = next;
             self.push(Kind::Sample(next));
         }
         *last
     }
 
-    /// Adds up the data in the disk's image, once for each image. It reads only the manifest.
-    async fn measure_disk(&self, vm: &Attachment) -> Result<()> {
-        let disk = self.disk_image();
-        if vm.stored_disk.lock().as_ref().is_some_and(|(image, _)| *image == disk) {
-            return Ok(());
+    /// Adds up the data in the disk's image from its manifest, unless that is known or was tried
+    /// lately. The work goes on if the caller gives up, so that it need not be done again.
+    async fn measure_disk(self: &Arc<Self>, vm: &Arc<Attachment>) {
+        {
+            let mut disk = vm.disk.lock();
+            let is_due = disk.tried_at.is_none_or(|at| at.elapsed() >= MEASURE_SPACING);
+            if disk.is_measuring || !is_due || disk.image == self.disk_image() {
+                return;
+            }
+            disk.is_measuring = true;
         }
-        let keyring = Keys::decode(&self.assignments.borrow().keys)?.ring();
-        let image = self.shared.store.image(ImageRef::from_bytes(&disk)?, keyring);
-        let bytes = image.data_ranges().await?.iter().map(|range| range.end - range.start).sum();
-        *vm.stored_disk.lock() = Some((disk, bytes));
-        Ok(())
+        let (this, vm) = (self.clone(), vm.clone());
+        let measure = async move {
+            let measured = vm.detached.run_until_cancelled(this.read_disk_manifest()).await;
+            let mut disk = vm.disk.lock();
+            (disk.is_measuring, disk.tried_at) = (false, Some(Instant::now()));
+            if let Some(Ok(measured)) = measured {
+                (disk.image, disk.data_bytes) = measured;
+            }
+        };
+        _ = tokio::spawn(measure).await;
+    }
+
+    /// Returns the disk's image, and how many bytes of data it holds.
+    async fn read_disk_manifest(&self) -> Result<(Bytes, u64)> {
+        let _turn = self.shared.measuring.acquire().await?;
+        let (disk, keys) = (self.disk_image(), Keys::decode(&self.assignments.borrow().keys)?);
+        let image = self.shared.store.image(ImageRef::from_bytes(&disk)?, keys.ring());
+        Ok((disk, image.data_ranges().await?.iter().map(|range| range.end - range.start).sum()))
     }
 
     fn disk_image(&self) -> Bytes {

@@ -3,11 +3,12 @@
 use axum::{Json, Router, extract::State, routing::get};
 use coppice_proto::{
     Code, Result,
-    api::{Map, MetricSample, NetworkOutcome, Page, Timestamp},
+    api::{Map, Metrics, NetworkOutcome, Page, Timestamp},
 };
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::errors::is_not_running;
 use crate::{
     service::{Caller, SandboxRef, Services, invalid},
     web::{ApiResult, AppState, AuthedQuery, FromQuery, Path, QueryParams},
@@ -46,27 +47,36 @@ async fn metrics(
     let seconds = |at: Timestamp| (at.unix_ms() / 1000).cast_signed();
     let end = end.filter(|&end| end < seconds(Timestamp::now()) - SLACK_S);
     let period = start.unwrap_or(i64::MIN)..=end.unwrap_or(i64::MAX);
-    let describe = |sample: MetricSample| {
-        json!({
-            "timestamp": sample.at,
-            "timestampUnix": seconds(sample.at),
-            "cpuCount": sample.vcpus,
-            "cpuUsedPct": sample.cpu_percent,
-            "memUsed": sample.memory_used_bytes,
-            "memTotal": sample.memory_bytes,
-            "memCache": sample.memory_shared_bytes,
-            "diskUsed": sample.disk_used_bytes,
-            "diskTotal": sample.disk_bytes,
+    let samples = match services.histories.metrics(&caller, &id).await {
+        // During an upgrade, a sandbox on an older worker has only its guest's present figures.
+        Err(error) if error.code == Code::AgentTooOld => {
+            vec![services.sandboxes.metrics(&caller, &id).await?]
+        }
+        series => or_empty(series)?.into_iter().map(Metrics::from).collect(),
+    };
+    let describe = |usage: Metrics| {
+        let at = usage.sampled_at.unwrap_or_else(Timestamp::now);
+        period.contains(&seconds(at)).then(|| {
+            json!({
+                "timestamp": at,
+                "timestampUnix": seconds(at),
+                "cpuCount": usage.vcpus,
+                "cpuUsedPct": usage.cpu_percent,
+                "memUsed": usage.memory_used_bytes,
+                "memTotal": usage.memory_bytes,
+                "memCache": usage.memory_cache_bytes,
+                "diskUsed": usage.disk_used_bytes,
+                "diskTotal": usage.disk_bytes,
+            })
         })
     };
-    let samples = or_empty(services.histories.metrics(&caller, &id).await)?.into_iter();
-    Ok(Json(samples.filter(|it| period.contains(&seconds(it.at))).map(describe).collect()))
+    Ok(Json(samples.into_iter().filter_map(describe).collect()))
 }
 
-/// During an upgrade a sandbox's worker may keep no history, and E2B's clients allow for none.
+/// A sandbox that is not running may have no history, which is no error to E2B's clients.
 fn or_empty<T>(page: Result<Page<T>>) -> Result<Vec<T>> {
     let items = page.map(|page| page.items);
-    items.or_else(|error| if error.code == Code::AgentTooOld { Ok(Vec::new()) } else { Err(error) })
+    items.or_else(|error| if is_not_running(&error) { Ok(Vec::new()) } else { Err(error) })
 }
 
 #[derive(Serialize)]
@@ -155,14 +165,17 @@ async fn entries(services: &Services, caller: &Caller, id: &SandboxRef) -> Resul
     let created = Timestamp::from_unix_ms(sandbox.created_unix_ms);
     let mut entries = vec![entry(created, "info", format!("created from {}", sandbox.template))];
     let id = SandboxRef::from(&sandbox);
-    let commands = services.histories.commands(caller, &id).await;
+    let commands = match services.histories.commands(caller, &id).await {
+        Err(error) if error.code == Code::AgentTooOld => services.commands.list(caller, &id).await,
+        commands => commands,
+    };
     for command in or_empty(commands)? {
         let exit_code = command.exit_code.map(|code| ("exit_code".to_owned(), code.to_string()));
         let fields = [("pid".to_owned(), command.pid.to_string())].into_iter().chain(exit_code);
         let started = entry(command.started_at, "info", format!("ran {}", command.argv.join(" ")));
         entries.push(Entry { fields: fields.collect(), ..started });
     }
-    let traffic = services.histories.network_log(caller, &id).await?.items;
+    let traffic = or_empty(services.histories.network_log(caller, &id).await)?;
     for record in traffic.into_iter().filter(|record| record.outcome != NetworkOutcome::Allowed) {
         let message = format!("{} {}: {}", record.outcome, record.host, record.detail);
         entries.push(entry(record.first_at, "warn", message));

@@ -120,7 +120,8 @@ impl Histories {
     }
 
     /// Makes a call on a sandbox's history, wherever that is, and waits through a move or a restart
-    /// of the worker. The reply is empty if the sandbox has no history.
+    /// of the worker. An older worker keeps no history, and the error is then why the sandbox itself
+    /// cannot answer, since an empty reply would say that nothing has happened.
     async fn read<M: Clone, T: Default, F: Future<Output = Result<Response<T>, Status>>>(
         &self,
         caller: &Caller,
@@ -134,6 +135,12 @@ impl Histories {
             let placement = self.routes.placement(caller, sandbox).await?;
             let record = placement.sandbox.clone();
             caller.check_token(&record)?;
+            let explain = |error: Error| match error.code {
+                Code::AgentTooOld | Code::NoCompatibleWorker => {
+                    unavailable_reason(&record).unwrap_or(error)
+                }
+                _ => error,
+            };
             if is_stored(&record)? {
                 let subject = Some(Subject::sandbox(&record.id));
                 let purpose = Purpose::History.into();
@@ -141,14 +148,17 @@ impl Histories {
                 let stored = self.disks.call_if_stored(caller, &open, |reader| async move {
                     reply(send(reader.channel.clone(), reader.request(message.clone())).await)
                 });
-                return Ok((record, stored.await?.unwrap_or_default()));
+                return match stored.await.map_err(explain)? {
+                    Some(answer) => Ok((record, answer)),
+                    None => unavailable_reason(&record).map_or(Ok((record, T::default())), Err),
+                };
             }
             let worker = self.agents.connect(caller, placement)?;
             let answer = send(worker.channel.clone(), worker.request(message.clone()));
             let answer = timeout(self.limits.response_timeout, answer).await;
             match reply(answer.map_err(|_| untrusted::unreachable())?) {
                 Err(error) if !matches!(error.code, Code::StaleEpoch | Code::WorkerUnreachable) => {
-                    return Err(error);
+                    return Err(explain(error));
                 }
                 Err(_) if Instant::now() < deadline => backoff.wait().await,
                 Err(_) => return Err(untrusted::unreachable()),

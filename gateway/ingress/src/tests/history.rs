@@ -99,3 +99,15 @@ async fn a_read_waits_for_a_worker_that_has_yet_to_adopt_the_sandbox() {
     });
     assert_eq!(log.unwrap().len(), 1);
 }
+
+#[tokio::test]
+async fn a_suspended_sandbox_with_no_history_is_not_said_to_have_no_commands() {
+    let harness = Harness::new().await;
+    put_in(&harness, State::Suspended).await;
+    let (commands, _) = join!(harness.client.commands(ID), async {
+        expect_route(&harness, "Wake", State::Suspended).await;
+        expect_route(&harness, "GetSandbox", State::Suspended).await;
+        harness.scheduler.expect::<OpenRequest>("Open").await.reply(Opened::default())
+    });
+    assert_eq!(commands.unwrap_err().code(), Some(Code::SandboxSuspended));
+}

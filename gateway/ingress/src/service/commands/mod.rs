@@ -11,7 +11,7 @@ use std::{
 
 use bytes::Bytes;
 use coppice_proto::{
-    Code, CommandId, Result,
+    Code, CommandId, Error, Result,
     agent::{
         Argv, GetCommandRequest, ListCommandsRequest, NOTE_BYTES, ResizeRequest, RunRequest,
         SignalRequest, StdinRequest, run_request::Program,
@@ -25,7 +25,7 @@ use tokio::time::{Instant, timeout};
 pub use self::events::{CommandEvent, CommandStream, EventId};
 use self::{events::AgentStream, head_tail::HeadTailBuffer, replay::Replay};
 use super::{
-    agents::{Agents, had_no_effect, untrusted},
+    agents::{Agents, had_no_effect, unavailable_reason, untrusted},
     caller::Caller,
     check,
     history::Histories,
@@ -130,7 +130,7 @@ impl Commands {
                 command.signal = exit.signal;
                 command.reason = Some(exit.reason);
             }
-            Ok(Err(coppice_proto::Error { code, message })) => {
+            Ok(Err(Error { code, message })) => {
                 let id = command.id;
                 return Err(code.because(format!("command {id} started, but then: {message}")));
             }
@@ -161,7 +161,10 @@ impl Commands {
         });
         let Some(upstream) = upstream.await? else {
             drop(permit);
-            return self.replay(caller, sandbox, id, after).await;
+            return match self.replay(caller, sandbox, id, after).await {
+                Err(error) => Err(self.explain_absence(caller, sandbox, error).await),
+                replay => replay,
+            };
         };
         Ok(CommandStream::new(&self.agents, self.limits, caller, upstream, permit))
     }
@@ -210,9 +213,22 @@ impl Commands {
         if !is_in_history {
             return Err(error);
         }
-        let command = self.histories.command(caller, sandbox, id).await?;
+        let command = match self.histories.command(caller, sandbox, id).await {
+            Err(error) => return Err(self.explain_absence(caller, sandbox, error).await),
+            Ok(command) => command,
+        };
         // An answer that came at once would make a loop of waits spin.
         if wait_s > 0 && command.state == CommandState::Running { Err(error) } else { Ok(command) }
+    }
+
+    /// A suspended guest may know a command that its history lacks, such as one that it inherited.
+    async fn explain_absence(&self, caller: &Caller, sandbox: &SandboxRef, error: Error) -> Error {
+        if error.code != Code::NotFound {
+            return error;
+        }
+        let placement = self.routes.placement(caller, sandbox).await.ok();
+        let reason = placement.and_then(|placement| unavailable_reason(&placement.sandbox));
+        reason.filter(|reason| reason.code == Code::SandboxSuspended).unwrap_or(error)
     }
 
     pub async fn list(&self, caller: &Caller, sandbox: &SandboxRef) -> Result<Page<Command>> {

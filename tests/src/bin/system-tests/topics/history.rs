@@ -69,7 +69,8 @@ async fn a_suspended_sandbox_shows_what_it_did_and_a_rollback_erases_none_of_it(
     assert_eq!(guest.finish(&first).await?.stdout, b"out\n");
     assert_eq!(api.wait(&guest, &first, 60).await?.exit_code, Some(3));
     assert_refused(api.wait(&guest, &background, 60).await, Code::SandboxSuspended);
-    assert_refused(api.command(&guest, "absent").await, Code::NotFound);
+    assert_refused(api.command(&guest, "absent").await, Code::SandboxSuspended);
+    assert_refused(api.replay(&guest, "absent").await, Code::NotFound);
     let mut events = api.events(&guest, &background).await?;
     read_until(&mut events, "one\n").await?;
     assert_refused(events.finish().await, Code::SandboxSuspended);
