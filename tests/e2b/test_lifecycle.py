@@ -113,10 +113,8 @@ def test_metrics_are_a_series_and_they_and_logs_outlast_a_pause(create: Create) 
     series = sandbox.get_metrics()
     first, last = series[0], series[-1]
     assert first.timestamp < last.timestamp
-    assert (last.cpu_count, last.mem_total) == (
-        sandbox.get_info().cpu_count,
-        MEMORY_MB << 20,
-    )
+    assert last.cpu_count == sandbox.get_info().cpu_count
+    assert last.mem_total == MEMORY_MB << 20
     assert 0 < last.mem_used <= last.mem_total
     assert 0 < last.disk_used <= last.disk_total
     assert 0 <= last.cpu_used_pct <= 100
@@ -124,9 +122,8 @@ def test_metrics_are_a_series_and_they_and_logs_outlast_a_pause(create: Create) 
     assert sandbox.get_metrics(end=first.timestamp - timedelta(minutes=1)) == []
 
     url = f"{os.environ['E2B_API_URL']}/v2/sandboxes/{sandbox.sandbox_id}/logs"
-    logs = httpx.get(url, headers={"X-API-Key": os.environ["E2B_API_KEY"]}).json()[
-        "logs"
-    ]
+    answer = httpx.get(url, headers={"X-API-Key": os.environ["E2B_API_KEY"]})
+    logs = answer.json()["logs"]
     assert logs[-1]["message"].endswith("echo remembered")
     assert logs[-1]["fields"]["exit_code"] == "0"
     assert sandbox.get_info().state == SandboxState.PAUSED
