@@ -70,6 +70,28 @@ async fn a_request_that_is_evicted_says_whether_by_a_rollback_or_a_delete() {
 }
 
 #[tokio::test]
+async fn an_upload_that_a_capture_cuts_says_whether_by_an_undo_or_a_suspend() {
+    for code in [Code::SandboxSuspended, Code::Conflict] {
+        for undone in [false, true] {
+            let harness = Harness::new().await;
+            let (written, _rest) = join!(harness.client.write_file(ID, "a", "text"), async {
+                let (answers, rest) = harness.worker.expect::<Upload>("WriteFile").await.accept();
+                answers.send(Done {}).await;
+                harness.apply_update(route_update(harness.route(State::Suspending, 2))).await;
+                answers.fail(code).await;
+                let state = if undone { State::Resuming } else { State::Suspended };
+                let mut route = harness.route(state, 3);
+                route.sandbox.as_mut().unwrap().generation += u32::from(undone);
+                harness.watch.send(route_update(route)).await;
+                rest
+            });
+            let expected = if undone { Code::HistoryChanged } else { code };
+            assert_eq!(written.unwrap_err().code(), Some(expected));
+        }
+    }
+}
+
+#[tokio::test]
 async fn an_e2b_upload_undone_by_a_rollback_is_not_reported_as_a_missing_file() {
     let harness = Harness::new().await;
     let upload = envd_request(&harness, "POST /files?path=a")

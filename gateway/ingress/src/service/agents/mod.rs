@@ -182,13 +182,30 @@ impl Agents {
 
 /// Why a call broke off. The worker seldom knows, but the sandbox's record soon does.
 impl Agents {
-    /// Distinguishes a rollback from a delete, which a worker reports with the same error. Any
-    /// other error is returned unchanged.
+    /// Distinguishes a rollback from a delete, and an undo from a suspend, since a worker reports
+    /// each pair alike. Any other error is returned unchanged.
     pub async fn explain_eviction(&self, caller: &Caller, before: &Sandbox, error: Error) -> Error {
+        if matches!(error.code, Code::SandboxSuspended | Code::Conflict) {
+            let undone = timeout(self.limits.wake_timeout, self.was_undone(caller, before));
+            return if Box::pin(undone).await == Ok(true) { rolled_back(before) } else { error };
+        }
         if error != Error::evicted() {
             return error;
         }
         Box::pin(self.wait_for_cause(caller, before)).await.unwrap_or_else(|| rolled_back(before))
+    }
+
+    /// Waits for a suspend that is under way, and says whether it ended in a new generation. An undo
+    /// begins as a suspend does, and its sandbox has a worker throughout, so the copy has its route.
+    async fn was_undone(&self, caller: &Caller, before: &Sandbox) -> bool {
+        let mut backoff = Backoff::new();
+        while let Some(now) = self.routes.cached(caller, &before.into()) {
+            if now.sandbox.state() != State::Suspending {
+                return now.sandbox.generation != before.generation;
+            }
+            backoff.wait().await;
+        }
+        false
     }
 
     /// Waits briefly for the record to show what took the sandbox out of service. A VM's exit
