@@ -183,3 +183,19 @@ async fn later_pages_see_the_images_of_the_first_or_are_refused() {
     cluster.open(of_snapshot).await.unwrap();
     assert_eq!(reads.finish(), images);
 }
+
+#[tokio::test]
+async fn a_running_sandbox_is_compared_with_its_last_automatic_snapshot() {
+    let cluster = TestCluster::new().await;
+    cluster.create("box").await;
+    let reads = cluster.add_reader().await;
+    cluster.suspend("box").await.unwrap();
+    let (parent, saved) =
+        (view(cluster.resume("box").await).parent_snapshot, cluster.head_disk("box"));
+
+    cluster.worker.dirty.lock().push((0, 1));
+    let from = Some(Subject::either(parent.as_deref().unwrap()));
+    cluster.open(OpenRequest { from, ..diff(Subject::sandbox("box")) }).await.unwrap();
+    assert_eq!(reads.finish(), [saved, cluster.head_disk("box")]);
+    assert_eq!(cluster.get("box").await.parent_snapshot, parent);
+}
