@@ -14,7 +14,7 @@ use crate::{
 
 cases! {
     a_suspended_sandbox_shows_what_it_did_and_a_rollback_erases_none_of_it,
-    a_crashed_guest_leaves_its_last_command_and_its_output.brief(),
+    a_crashed_guest_leaves_its_last_command_and_its_output,
     a_delete_keeps_the_history_only_with_history_s,
     a_killed_worker_keeps_the_history_and_goes_on_with_it.breakable(),
     a_loud_command_keeps_the_end_of_its_output.full(),

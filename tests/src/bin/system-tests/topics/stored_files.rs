@@ -23,7 +23,7 @@ cases! {
     a_stored_disk_shows_what_the_live_one_did.brief(),
     a_read_takes_no_quota_and_is_for_its_tenant_alone,
     a_request_that_may_wake_a_sandbox_still_does,
-    a_reader_is_confined_and_is_replaced_if_it_dies.alone().brief(),
+    a_reader_is_confined_and_is_replaced_if_it_dies.alone(),
     a_disk_is_not_collected_while_it_is_read.alone(),
     a_reader_ends_when_idle_and_with_its_worker.breakable().full(),
 }
