@@ -7,10 +7,9 @@ use coppice_proto::{
     agent::MeasureRequest,
     api::{Map, Metrics},
     cluster::{
-        BranchReply, BranchRequest, CreateRequest, LifecycleEvent, ListSandboxesRequest,
-        Network, ResumeRequest, RollbackRequest, Route, Sandbox, SandboxFilter, SandboxPage,
-        SandboxRequest, SetNetworkRequest, SuspendRequest, UpdateRequest,
-        WatchEventsRequest,
+        BranchReply, BranchRequest, CreateRequest, LifecycleEvent, ListSandboxesRequest, Network,
+        ResumeRequest, RollbackRequest, Route, Sandbox, SandboxFilter, SandboxPage, SandboxRequest,
+        SetNetworkRequest, SuspendRequest, UpdateRequest, WatchEventsRequest,
     },
 };
 use tokio::sync::OwnedSemaphorePermit;
