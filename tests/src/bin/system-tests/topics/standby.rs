@@ -162,16 +162,17 @@ async fn collection_keeps_what_the_vm_maps_until_it_ends(t: &TestEnv) -> Result<
         until("the store to hold only live chunks", is_done).await
     };
     with_standby(t, async {
-        let source = t.sandbox().await?;
-        let (marks, earlier) = (Marks::new(&source).await?, chunks());
-        // The file fills whole chunks. Once the guest has overwritten it, only its origin has them.
-        source.write("/root/old", &random_bytes(16 * MIB)).await?;
-        source.sh(DROP_CACHES).await?;
-        let snapshot = source.snapshot().await?;
-        let mapped = &chunks() - &earlier;
-        let guest = t.restore(&snapshot).await?;
-        t.api().delete_sandbox(&source).await?;
-        t.api().delete_snapshot(&snapshot.id).await?;
+        let guest = t.sandbox().await?;
+        let (marks, earlier) = (Marks::new(&guest).await?, chunks());
+        // The file fills whole chunks. Once the guest has overwritten it, only the snapshot that its
+        // VM was restored from has them. The history's small chunks come and go meanwhile.
+        guest.write("/root/old", &random_bytes(16 * MIB)).await?;
+        guest.sh(DROP_CACHES).await?;
+        stand_by(&guest).await?;
+        end_by_drain(t, &guest).await?;
+        let mut mapped = &chunks() - &earlier;
+        mapped.retain(|chunk| chunk.metadata().is_ok_and(|it| it.len() > 256 << 10));
+        guest.resume().await?;
         guest.sh("dd if=/dev/zero of=/root/old bs=1M count=16 conv=notrunc,fsync").await?;
 
         // The chunk cache would hide a lost chunk from the guest, so look at the store itself.
