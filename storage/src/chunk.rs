@@ -5,7 +5,7 @@ use std::{cell::RefCell, fmt, ops::Range, str::FromStr, sync::Arc};
 use parking_lot::Mutex;
 use ring::aead::{Aad, LessSafeKey, NONCE_LEN, Nonce};
 
-use crate::{Damage, DataKey, Error, KeyId, PAGE_LEN, Result, keys};
+use crate::{Damage, DataKey, Error, KeyId, MAX_BLOB_LEN, PAGE_LEN, Result, keys};
 
 /// What every chunk starts with. The last byte is the version.
 pub(crate) const HEADER: &[u8; 8] = b"COPPICE\x01";
@@ -13,6 +13,9 @@ pub(crate) const MAX_FRAME_PAGES: u8 = 16;
 pub(crate) const TAG_LEN: usize = 16;
 const MAX_NODE_LEN: usize = 256 << 10;
 const MAX_UPLOAD_ID_LEN: usize = 128;
+
+const TABLE_CODE: u8 = 64;
+const BLOB_CODE: u8 = 65;
 
 const RAW: u8 = 0;
 const ZSTD: u8 = 1;
@@ -95,31 +98,51 @@ impl FromStr for ObjectName {
 /// What a frame holds.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub(crate) enum Content {
+    /// A node of an image's manifest.
     Node,
     Pages(u8),
+    /// A node of a table.
+    Table,
+    Blob,
 }
 
 impl Content {
-    /// Content is stored as its number of pages, which for a node is none.
-    pub fn from_pages(pages: u32) -> Option<Self> {
-        match u8::try_from(pages).ok()? {
+    pub fn from_code(code: u32) -> Option<Self> {
+        match u8::try_from(code).ok()? {
             0 => Some(Self::Node),
             pages @ 1..=MAX_FRAME_PAGES => Some(Self::Pages(pages)),
+            TABLE_CODE => Some(Self::Table),
+            BLOB_CODE => Some(Self::Blob),
             _ => None,
+        }
+    }
+
+    /// The number that stands for this content in nonces and references.
+    pub fn code(self) -> u8 {
+        match self {
+            Self::Node | Self::Pages(_) => self.pages(),
+            Self::Table => TABLE_CODE,
+            Self::Blob => BLOB_CODE,
         }
     }
 
     pub fn pages(self) -> u8 {
         match self {
-            Self::Node => 0,
             Self::Pages(pages) => pages,
+            Self::Node | Self::Table | Self::Blob => 0,
         }
+    }
+
+    /// Whether it may refer to other frames.
+    pub fn has_links(self) -> bool {
+        matches!(self, Self::Node | Self::Table)
     }
 
     fn max_len(self) -> usize {
         match self {
-            Self::Node => MAX_NODE_LEN,
+            Self::Node | Self::Table => MAX_NODE_LEN,
             Self::Pages(pages) => usize::from(pages) * PAGE_LEN,
+            Self::Blob => MAX_BLOB_LEN,
         }
     }
 }
@@ -163,7 +186,7 @@ impl FrameRef {
         let mut nonce = [0; NONCE_LEN];
         nonce[..4].copy_from_slice(&self.chunk.to_be_bytes());
         nonce[4..8].copy_from_slice(&self.offset.to_be_bytes());
-        nonce[11] = self.content.pages();
+        nonce[11] = self.content.code();
         nonce
     }
 }
@@ -228,7 +251,7 @@ pub(crate) fn unpack(content: Content, packed: &[u8]) -> Result<Vec<u8>, Damage>
         _ => return Err(Damage::Malformed("a frame has an unknown codec")),
     };
     let fits = match content {
-        Content::Node => plain.len() <= content.max_len(),
+        Content::Node | Content::Table | Content::Blob => plain.len() <= content.max_len(),
         Content::Pages(_) => plain.len() == content.max_len(),
     };
     if fits { Ok(plain) } else { Err(Damage::Malformed("a frame has the wrong length")) }

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use crate::chunk::{Content, FrameRef};
+use crate::chunk::FrameRef;
 use crate::fetch::Reader;
 use crate::{ImageRef, Keyring, ObjectName, Result, Store};
 
@@ -64,9 +64,8 @@ impl Store {
             |frame: &&FrameRef| !verified.frames.contains(frame) && seen.insert((*frame).clone());
         let mut unread: Vec<_> = image.root.iter().filter(&mut is_new).cloned().collect();
         while !unread.is_empty() {
-            for node in reader.check(next_step(&mut unread)).await? {
-                unread.extend(node.frames().filter(&mut is_new).cloned());
-            }
+            let links = reader.check(next_step(&mut unread)).await?;
+            unread.extend(links.iter().filter(&mut is_new).cloned());
         }
         verified.frames.extend(seen);
         Ok(())
@@ -79,16 +78,18 @@ pub(crate) async fn chunks_of(
     roots: &[ImageRef],
     wanted: impl Fn(&FrameRef) -> bool,
 ) -> Result<HashSet<ObjectName>> {
-    let mut seen: HashSet<_> = roots.iter().filter_map(|image| image.root.clone()).collect();
-    let mut unread = Vec::from_iter(seen.iter().cloned());
-    let mut chunks = HashSet::new();
-    while !unread.is_empty() {
-        for (place, node) in reader.nodes(next_step(&mut unread)).await? {
-            let used = node.frames().chain([&place]).filter(|frame| wanted(frame));
-            chunks.extend(used.map(|frame| (frame.series.clone(), frame.chunk)));
-            let children = node.frames().filter(|frame| frame.content == Content::Node);
-            unread.extend(children.filter(|&child| seen.insert(child.clone())).cloned());
+    let mut found = Vec::from_iter(roots.iter().filter_map(|image| image.root.clone()));
+    let (mut chunks, mut seen, mut unread) = (HashSet::new(), HashSet::new(), Vec::new());
+    while !(found.is_empty() && unread.is_empty()) {
+        for frame in found {
+            if wanted(&frame) {
+                chunks.insert((frame.series.clone(), frame.chunk));
+            }
+            if frame.content.has_links() && seen.insert(frame.clone()) {
+                unread.push(frame);
+            }
         }
+        found = reader.links(next_step(&mut unread)).await?.into_values().flatten().collect();
     }
     Ok(chunks.into_iter().map(|(series, chunk)| series.object(chunk)).collect())
 }

@@ -6,6 +6,7 @@
 use crate::ImageRef;
 use crate::chunk::{Content, MAX_FRAME_PAGES, unpack};
 use crate::manifest::Node;
+use crate::table::TableNode;
 
 /// Decodes a manifest node and an image reference. What decodes must survive a round trip.
 pub fn manifest(bytes: &[u8]) -> bool {
@@ -18,11 +19,18 @@ pub fn manifest(bytes: &[u8]) -> bool {
     node.is_ok() || image.is_ok()
 }
 
+/// Decodes a node of a table. What decodes must survive a round trip.
+pub fn table(bytes: &[u8]) -> bool {
+    let Ok(node) = TableNode::decode(bytes) else { return false };
+    assert_eq!(TableNode::decode(&node.encode()), Ok(node));
+    true
+}
+
 /// Decodes a frame of a chunk. The first byte chooses what it is said to hold.
 pub fn chunk(bytes: &[u8]) -> bool {
     let Some((&pages, packed)) = bytes.split_first() else { return false };
     let pages = pages % (MAX_FRAME_PAGES + 1);
-    let content = Content::from_pages(pages.into()).expect("it is within the limit");
+    let content = Content::from_code(pages.into()).expect("it is within the limit");
     let Ok(plain) = unpack(content, packed) else { return false };
     if content == Content::Node {
         return manifest(&plain);
@@ -75,14 +83,30 @@ mod tests {
         upload.finish().await.unwrap();
 
         let reader = store.reader(Keyring::from_iter([key]));
-        let root = reader.check(Vec::from_iter(image.root.clone())).await.unwrap().remove(0);
-        let leaf = reader.check(root.frames().cloned().collect()).await.unwrap().remove(0);
+        let root = reader.nodes(Vec::from_iter(image.root.clone())).await.unwrap();
+        let root = root.into_values().next().unwrap();
+        let leaves = reader.nodes(root.frames().cloned().collect()).await.unwrap();
+        let (_, leaf) = leaves.into_iter().min_by_key(|(frame, _)| frame.clone()).unwrap();
         vec![image.to_bytes(), root.encode(), leaf.encode()]
     }
 
     #[tokio::test]
     async fn mutated_manifests_decode_or_are_refused() {
         survives_mutation(super::manifest, &valid_manifests().await);
+    }
+
+    #[tokio::test]
+    async fn mutated_tables_decode_or_are_refused() {
+        let objects = std::sync::Arc::new(object_store::memory::InMemory::new());
+        let store = Store::with_object_store(objects, StoreConfig::new("memory:"));
+        let tables = store.tables(DataKey::generate(), Keyring::default());
+        let writer = tables.writer("upload").unwrap();
+        let links = writer.put_blobs(vec!["blob".into(); 9]).await.unwrap();
+        let rows = links.into_iter().zip(0u8..).map(|(link, key)| {
+            (vec![key].into(), Some(crate::Value { bytes: "value".into(), link: Some(link) }))
+        });
+        let table = writer.update(None, rows.collect(), None).await.unwrap().unwrap();
+        survives_mutation(super::table, &[tables.node(&table).await.unwrap().encode()]);
     }
 
     #[tokio::test]

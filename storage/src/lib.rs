@@ -8,6 +8,8 @@
 //!             └───────────── each is a frame, sealed alone, in some chunk ──────┘
 //! ```
 //!
+//! Volumes are made of [`Tables`], which are sorted maps in the same chunks.
+//!
 //! This crate keeps no record of which images exist. Its caller does, and collects garbage by
 //! deleting the [`Store::objects`] that are not [`Store::reachable`] from them.
 //! `docs/storage.md` gives the stored format.
@@ -32,6 +34,7 @@ mod manifest;
 mod packer;
 mod pages;
 mod store;
+mod table;
 mod upload;
 
 pub use bucket::{ObjectDir, Probe, Retention};
@@ -46,6 +49,7 @@ pub use image::{Image, ImageRef};
 pub use keys::{ClusterKey, DataKey, KeyId, Keyring};
 pub use pages::{Change, data_ranges};
 pub use store::Store;
+pub use table::{Link, MAX_BLOB_LEN, TableWriter, Tables, Value};
 pub use upload::{Appender, ImageDiff, Upload, UploadStats};
 
 /// The unit of change, in bytes.

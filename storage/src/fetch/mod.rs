@@ -22,6 +22,7 @@ use crate::bucket::Bucket;
 use crate::cache::{CacheDir, CacheKey, DiskCache, MemoryCache, UploadCache};
 use crate::chunk::{Cipher, Content, FrameRef, Series};
 use crate::manifest::Node;
+use crate::table::TableNode;
 use crate::{Damage, Result, StoreConfig, join_result, run_blocking, to_usize};
 
 /// How long unused pages stay in memory. The kernel caches what guests have read, and the disk cache
@@ -32,22 +33,40 @@ const NODES_IDLE: Duration = Duration::from_secs(300);
 
 #[derive(Clone)]
 enum Frame {
+    /// Pages, or a blob.
     Pages(Bytes),
     Node(Arc<Node>),
+    Table(Arc<TableNode>),
 }
 
 impl Frame {
     fn into_pages(self) -> Option<Bytes> {
         match self {
             Self::Pages(bytes) => Some(bytes),
-            Self::Node(_) => None,
+            Self::Node(_) | Self::Table(_) => None,
         }
     }
 
     fn into_node(self) -> Option<Arc<Node>> {
         match self {
             Self::Node(node) => Some(node),
-            Self::Pages(_) => None,
+            Self::Pages(_) | Self::Table(_) => None,
+        }
+    }
+
+    fn into_table(self) -> Option<Arc<TableNode>> {
+        match self {
+            Self::Table(node) => Some(node),
+            Self::Pages(_) | Self::Node(_) => None,
+        }
+    }
+
+    /// The frames that it refers to, some of them more than once.
+    fn links(&self) -> Vec<FrameRef> {
+        match self {
+            Self::Pages(_) => Vec::new(),
+            Self::Node(node) => node.frames().cloned().collect(),
+            Self::Table(node) => node.frames().cloned().collect(),
         }
     }
 }
@@ -71,7 +90,7 @@ pub(crate) struct Fetcher {
     pages: Arc<MemoryCache<Bytes>>,
     /// Nodes have their own cache, so that streaming pages does not evict the nodes that every read
     /// needs.
-    nodes: Arc<MemoryCache<Arc<Node>>>,
+    nodes: Arc<MemoryCache<Frame>>,
     in_flight: Mutex<HashMap<CacheKey, Source>>,
     prefetching: Semaphore,
 }
@@ -115,8 +134,16 @@ impl Fetcher {
 
     fn cached(&self, key: &CacheKey, frame: &FrameRef) -> Option<Frame> {
         match frame.content {
-            Content::Pages(_) => self.pages.get(key).map(Frame::Pages),
-            Content::Node => self.nodes.get(key).map(Frame::Node),
+            Content::Pages(_) | Content::Blob => self.pages.get(key).map(Frame::Pages),
+            Content::Node | Content::Table => self.nodes.get(key),
+        }
+    }
+
+    fn cache(&self, key: CacheKey, frame: &Frame) {
+        match frame {
+            Frame::Pages(bytes) => self.pages.insert(key, bytes.clone(), bytes.len() as u64),
+            Frame::Node(node) => self.nodes.insert(key, frame.clone(), node.weight()),
+            Frame::Table(node) => self.nodes.insert(key, frame.clone(), node.weight()),
         }
     }
 
@@ -151,10 +178,7 @@ impl Fetcher {
     async fn fetch_and_cache(self: Arc<Self>, batch: Batch) -> Result<Arc<[Frame]>> {
         let outcome = self.load(&batch).await;
         for ((key, _), frame) in batch.frames.iter().zip(outcome.iter().flatten()) {
-            match frame {
-                Frame::Pages(bytes) => self.pages.insert(*key, bytes.clone(), bytes.len() as u64),
-                Frame::Node(node) => self.nodes.insert(*key, node.clone(), node.weight()),
-            }
+            self.cache(*key, frame);
         }
         let mut in_flight = self.in_flight.lock();
         for (key, _) in &batch.frames {
@@ -243,9 +267,17 @@ enum CachePolicy {
 }
 
 fn open(cipher: &Cipher, frame: &FrameRef, sealed: &[u8]) -> Result<Frame, Damage> {
-    let plain = cipher.open(frame, sealed)?;
-    Ok(match frame.content {
+    decode(frame.content, cipher.open(frame, sealed)?)
+}
+
+fn decode(content: Content, plain: Vec<u8>) -> Result<Frame, Damage> {
+    Ok(match content {
         Content::Pages(_) => Frame::Pages(plain.into()),
+        // Decompressing leaves room for the longest blob, which a short one must not keep.
+        Content::Blob => Frame::Pages(plain.into_boxed_slice().into()),
+        Content::Table => {
+            Frame::Table(TableNode::decode(&plain).map_err(Damage::Malformed)?.into())
+        }
         Content::Node => Frame::Node(Node::decode(&plain).map_err(Damage::Malformed)?.into()),
     })
 }

@@ -5,10 +5,11 @@ use std::{collections::HashMap, sync::Arc};
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::{Batch, CachePolicy, Fetcher, Frame};
+use super::{Batch, CachePolicy, Fetcher, Frame, decode};
 use crate::cache::CacheKey;
 use crate::chunk::{Cipher, FrameRef};
 use crate::manifest::Node;
+use crate::table::TableNode;
 use crate::{Keyring, Result, run_blocking};
 
 const REQUESTS_PER_READ: usize = 16;
@@ -21,7 +22,7 @@ pub(crate) struct Reader {
 }
 
 impl Reader {
-    /// Fetches those of `frames` that hold pages.
+    /// Fetches those of `frames` that hold pages or a blob.
     pub async fn pages(&self, frames: Vec<FrameRef>) -> Result<HashMap<FrameRef, Bytes>> {
         self.gather(frames, Frame::into_pages).await
     }
@@ -29,6 +30,16 @@ impl Reader {
     /// Fetches those of `frames` that hold nodes.
     pub async fn nodes(&self, frames: Vec<FrameRef>) -> Result<HashMap<FrameRef, Arc<Node>>> {
         self.gather(frames, Frame::into_node).await
+    }
+
+    /// Fetches those of `frames` that hold nodes of tables.
+    pub async fn tables(&self, frames: Vec<FrameRef>) -> Result<HashMap<FrameRef, Arc<TableNode>>> {
+        self.gather(frames, Frame::into_table).await
+    }
+
+    /// Fetches `frames`, and returns the frames that each refers to.
+    pub async fn links(&self, frames: Vec<FrameRef>) -> Result<HashMap<FrameRef, Vec<FrameRef>>> {
+        self.gather(frames, |frame| Some(frame.links())).await
     }
 
     /// Like [`Self::pages`], for those of `frames` that a cache of this host holds. It makes no
@@ -66,16 +77,36 @@ impl Reader {
         self.cached(frame)?.into_node()
     }
 
-    fn cached(&self, frame: &FrameRef) -> Option<Frame> {
-        let key = CacheKey::new(self.keyring.get(frame.series.key).ok()?, frame);
-        self.fetcher.cached(&key, frame)
+    pub fn cached_table(&self, frame: &FrameRef) -> Option<Arc<TableNode>> {
+        self.cached(frame)?.into_table()
     }
 
-    /// Reads `frames` from the bucket, whatever the caches hold, and returns the nodes among them.
-    pub async fn check(&self, frames: Vec<FrameRef>) -> Result<Vec<Arc<Node>>> {
+    /// Whether the frame is in memory, or in the disk cache of fetched frames.
+    pub fn is_cached(&self, frame: &FrameRef) -> bool {
+        self.cached(frame).is_some()
+            || self.cache_key(frame).is_some_and(|key| self.fetcher.is_on_disk(&key))
+    }
+
+    /// Keeps a frame in memory that this process has just written, so that it is not fetched back.
+    pub fn remember(&self, frame: &FrameRef, plain: Vec<u8>) {
+        if let (Some(key), Ok(decoded)) = (self.cache_key(frame), decode(frame.content, plain)) {
+            self.fetcher.cache(key, &decoded);
+        }
+    }
+
+    fn cached(&self, frame: &FrameRef) -> Option<Frame> {
+        self.fetcher.cached(&self.cache_key(frame)?, frame)
+    }
+
+    fn cache_key(&self, frame: &FrameRef) -> Option<CacheKey> {
+        Some(CacheKey::new(self.keyring.get(frame.series.key).ok()?, frame))
+    }
+
+    /// Reads `frames` from the bucket, whatever the caches hold, and returns what they refer to.
+    pub async fn check(&self, frames: Vec<FrameRef>) -> Result<Vec<FrameRef>> {
         let check = |batch: Batch| async move {
             let frames = self.fetcher.download(&batch, CachePolicy::Skip).await?;
-            Ok(frames.into_iter().filter_map(Frame::into_node).collect::<Vec<_>>())
+            Ok(frames.iter().flat_map(Frame::links).collect::<Vec<_>>())
         };
         let batches = stream::iter(Batch::group(frames, &self.keyring)?);
         batches.map(check).buffer_unordered(REQUESTS_PER_READ).try_concat().await

@@ -18,7 +18,7 @@ const MAX_EXTENTS: usize = 4096;
 const MAX_ROOT_LEN: usize = 1024;
 
 /// The reason that bytes do not decode.
-type Decoded<T> = Result<T, &'static str>;
+pub(crate) type Decoded<T> = Result<T, &'static str>;
 
 #[derive(Message)]
 struct StoredRoot {
@@ -51,7 +51,7 @@ struct StoredNode {
 }
 
 #[derive(Message)]
-struct StoredFrames {
+pub(crate) struct StoredFrames {
     #[prost(message, repeated, tag = "1")]
     series: Vec<StoredSeries>,
     #[prost(uint32, repeated, tag = "2")]
@@ -89,6 +89,9 @@ pub(crate) fn decode_root(bytes: &[u8]) -> Decoded<(u64, Option<FrameRef>)> {
     match stored.frames.decode_rows()?.as_slice() {
         [] => Ok((stored.len, None)),
         [root] if root.content == Content::Node => Ok((stored.len, Some(root.clone()))),
+        [link] if stored.len == 0 && matches!(link.content, Content::Table | Content::Blob) => {
+            Ok((0, Some(link.clone())))
+        }
         _ => Err("its root is not one node"),
     }
 }
@@ -172,14 +175,14 @@ impl StoredNode {
     }
 }
 
-fn frame_at(frames: &[FrameRef], row: u64) -> Decoded<Option<&FrameRef>> {
+pub(crate) fn frame_at(frames: &[FrameRef], row: u64) -> Decoded<Option<&FrameRef>> {
     let Some(index) = row.checked_sub(1) else { return Ok(None) };
     frames.get(crate::to_usize(index)).map(Some).ok_or("a frame is not in the node's table")
 }
 
 impl StoredFrames {
     /// `frames` are sorted and do not overlap.
-    fn encode_rows(frames: &[&FrameRef]) -> Self {
+    pub fn encode_rows(frames: &[&FrameRef]) -> Self {
         let mut stored = Self::default();
         for frames in frames.chunk_by(|a, b| a.series == b.series) {
             let Series { upload_id, id, key } = &*frames[0].series;
@@ -195,7 +198,7 @@ impl StoredFrames {
                     stored.chunk.push(frame.chunk);
                     stored.gap.push(frame.offset - end);
                     stored.len.push(frame.len);
-                    stored.pages.push(frame.content.pages().into());
+                    stored.pages.push(frame.content.code().into());
                     end = frame.offset + frame.len;
                 }
             }
@@ -203,7 +206,7 @@ impl StoredFrames {
         stored
     }
 
-    fn decode_rows(&self) -> Decoded<Vec<FrameRef>> {
+    pub fn decode_rows(&self) -> Decoded<Vec<FrameRef>> {
         let rows: usize = self.series.iter().map(|series| series.rows as usize).sum();
         ensure(rows <= MAX_EXTENTS + crate::to_usize(SLOTS), "a node has too many frames")?;
         let columns = [&self.chunk, &self.gap, &self.len, &self.pages];
@@ -216,7 +219,7 @@ impl StoredFrames {
                 let (chunk, len) = (self.chunk[row], self.len[row]);
                 let before = frames.last().filter(|f| f.chunk == chunk && f.series == series);
                 let offset = before.map_or(0, |f| f.offset + f.len).saturating_add(self.gap[row]);
-                let content = Content::from_pages(self.pages[row]).ok_or("a frame is too large")?;
+                let content = Content::from_code(self.pages[row]).ok_or("a frame is too large")?;
                 let frame = FrameRef { series: series.clone(), chunk, offset, len, content };
                 let possible = frame.has_possible_len() && offset.checked_add(len).is_some();
                 ensure(possible, "a frame has an impossible place or length")?;
@@ -237,17 +240,17 @@ impl StoredSeries {
     }
 }
 
-fn versioned(message: &impl Message) -> Vec<u8> {
+pub(crate) fn versioned(message: &impl Message) -> Vec<u8> {
     [vec![VERSION], message.encode_to_vec()].concat()
 }
 
-fn unversioned<M: Message + Default>(bytes: &[u8]) -> Decoded<M> {
+pub(crate) fn unversioned<M: Message + Default>(bytes: &[u8]) -> Decoded<M> {
     match bytes.split_first() {
         Some((&VERSION, message)) => M::decode(message).map_err(|_| "its encoding is broken"),
         _ => Err("its version is unknown to this release"),
     }
 }
 
-fn ensure(holds: bool, otherwise: &'static str) -> Decoded<()> {
+pub(crate) fn ensure(holds: bool, otherwise: &'static str) -> Decoded<()> {
     if holds { Ok(()) } else { Err(otherwise) }
 }

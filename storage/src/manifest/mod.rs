@@ -8,7 +8,7 @@
 #[cfg(test)]
 mod costs;
 mod difference;
-mod encoding;
+pub(crate) mod encoding;
 mod lookup;
 mod update;
 
