@@ -1,0 +1,153 @@
+//! One mount's session: the rules of the protocol that hold for every back end.
+//!
+//! A guest repeats each request that has had no reply, after a reconnection and after a restore. It
+//! has one change in flight, so the reply to the last one is all that is needed to run each once.
+//!
+//! A snapshot must pair the guest's memory with the session as that memory knows it. While the
+//! session is [`Frozen`] it answers nothing that would alter it. So each request that the paused
+//! guest has sent is either part of the saved session, or unanswered and repeated later.
+
+use std::sync::Arc;
+
+use coppice_proto::volumes::{self, Reply, Request, reply::Outcome, request::Operation};
+use parking_lot::Mutex;
+use prost::Message;
+use tokio::sync::{OwnedRwLockWriteGuard, RwLock};
+
+use crate::connection::ConnectionSlot;
+use crate::{Backend, Errno, Origin, SavedSession, validate};
+
+pub struct Session {
+    backend: Arc<dyn Backend>,
+    is_read_only: bool,
+    state: Arc<Mutex<State>>,
+    /// Held by the one change that is running.
+    changing: tokio::sync::Mutex<()>,
+    /// Shared by the requests that alter the session, and taken whole by [`Frozen`].
+    gate: Arc<RwLock<()>>,
+    pub(crate) connection: ConnectionSlot,
+}
+
+/// The content of [`SavedSession::state`].
+#[derive(Clone, Message)]
+struct State {
+    #[prost(message, optional, tag = "1")]
+    last_change: Option<Reply>,
+    /// A back end reports a dropped change to one `Sync` only, so that reply must not be lost.
+    #[prost(message, optional, tag = "2")]
+    failed_sync: Option<Reply>,
+    /// What the guest has yet to learn. Its next request shows that it has read the `Hello`.
+    #[prost(enumeration = "Origin", tag = "3")]
+    origin: i32,
+}
+
+impl Session {
+    /// `saved` is what the guest's snapshot holds of this mount. The back end must have it too.
+    pub fn new(
+        backend: Arc<dyn Backend>,
+        is_read_only: bool,
+        origin: Origin,
+        saved: Option<&SavedSession>,
+    ) -> Arc<Self> {
+        let saved = saved.and_then(|saved| State::decode(saved.state.clone()).ok());
+        let origin = match (saved.as_ref().map(State::origin), origin) {
+            (Some(untold @ Origin::Lost), _) | (Some(untold), Origin::Continued) => untold,
+            _ => origin,
+        };
+        Arc::new(Self {
+            backend,
+            is_read_only,
+            state: Arc::new(State { origin: origin.into(), ..saved.unwrap_or_default() }.into()),
+            changing: Default::default(),
+            gate: Arc::default(),
+            connection: ConnectionSlot::default(),
+        })
+    }
+
+    pub fn backend(&self) -> &dyn Backend {
+        &*self.backend
+    }
+
+    /// Answers a guest's request. It is safe to cancel.
+    pub async fn answer(&self, request: Request) -> Reply {
+        let Request { id, now, operation } = request;
+        let reply = |outcome: Result<_, Errno>| Reply {
+            id,
+            outcome: outcome.unwrap_or_else(|errno| Some(Outcome::Errno(errno as i32))),
+        };
+        self.state.lock().set_origin(Origin::Continued);
+        let Some(operation) = operation else { return reply(Err(Errno::ENOSYS)) };
+        let (is_change, is_sync) = (operation.is_change(), matches!(operation, Operation::Sync(_)));
+        let _turn = self.admit(&operation).await;
+        if let Some(earlier) = self.state.lock().reply_to(id) {
+            return earlier;
+        }
+        let outcome = self.perform(operation, now).await;
+        let has_failed = outcome.is_err();
+        let reply = reply(outcome);
+        if is_change {
+            self.state.lock().last_change = Some(reply.clone());
+        } else if is_sync && has_failed {
+            self.state.lock().failed_sync = Some(reply.clone());
+        }
+        reply
+    }
+
+    /// Performs an operation for a caller on the host, which never repeats one.
+    pub async fn call(&self, operation: Operation, now: i64) -> Result<Option<Outcome>, Errno> {
+        let _turn = self.admit(&operation).await;
+        self.perform(operation, now).await
+    }
+
+    /// Waits until every change so far is committed.
+    pub async fn sync(&self) -> Result<(), Errno> {
+        self.call(Operation::Sync(volumes::Sync {}), 0).await.map(drop)
+    }
+
+    /// Waits for the requests that are altering the session, and holds back any others. Reads go on.
+    pub async fn freeze(&self) -> Frozen {
+        let _gate = self.gate.clone().write_owned().await;
+        Frozen { backend: self.backend.clone(), state: self.state.clone(), _gate }
+    }
+
+    pub(crate) fn origin(&self) -> Origin {
+        self.state.lock().origin()
+    }
+
+    /// Waits until the operation may run, and returns the locks to hold meanwhile.
+    async fn admit(&self, operation: &Operation) -> impl Send + use<'_> {
+        let changing = if operation.is_change() { Some(self.changing.lock().await) } else { None };
+        let alters =
+            changing.is_some() || matches!(operation, Operation::Open(_) | Operation::Close(_));
+        (changing, if alters { Some(self.gate.read().await) } else { None })
+    }
+
+    async fn perform(&self, operation: Operation, now: i64) -> Result<Option<Outcome>, Errno> {
+        validate::require(!(self.is_read_only && operation.is_change()), Errno::EROFS)?;
+        validate::check(&operation)?;
+        self.backend.call(operation, now).await
+    }
+}
+
+impl State {
+    fn reply_to(&self, id: u64) -> Option<Reply> {
+        self.last_change.iter().chain(&self.failed_sync).find(|reply| reply.id == id).cloned()
+    }
+}
+
+/// A session that does not change. Keep this until the guest has been paused and
+/// [`Frozen::save`] has returned, in either order.
+pub struct Frozen {
+    backend: Arc<dyn Backend>,
+    state: Arc<Mutex<State>>,
+    _gate: OwnedRwLockWriteGuard<()>,
+}
+
+impl Frozen {
+    /// Commits the session's changes, and stores the rest of it. If nothing has changed since the
+    /// last save, it makes no request. It waits while the store is away, and is safe to cancel.
+    pub async fn save(&self) -> Result<SavedSession, Errno> {
+        let saved = self.backend.save().await?;
+        Ok(SavedSession { state: self.state.lock().encode_to_vec().into(), ..saved })
+    }
+}

@@ -1,0 +1,12 @@
+//! The host's filesystem, driven as a guest drives it but with no mount.
+
+mod connection;
+mod costs;
+mod faults;
+mod filesystem;
+mod fixture;
+mod histories;
+mod model;
+mod sample;
+mod sharing;
+mod snapshots;
