@@ -13,15 +13,19 @@ use std::{
 const TARGET: &str = "x86_64-unknown-linux-gnu";
 
 /// What the agent is made from, relative to the workspace.
-const SOURCES: [&str; 10] = [
+const SOURCES: [&str; 14] = [
     "guest/Cargo.toml",
+    "guest/fuse/Cargo.toml",
+    "guest/fuse/src",
     "guest/src",
     "proto/protos/agent.proto",
+    "proto/protos/volumes.proto",
     "proto/src/agent.rs",
     "proto/src/call.rs",
     "proto/src/error.rs",
     "proto/src/lib.rs",
     "proto/src/limits.rs",
+    "proto/src/volumes.rs",
     "vfork/Cargo.toml",
     "vfork/src",
 ];

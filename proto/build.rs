@@ -4,7 +4,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=protos");
     let files =
         "admin agent disks enrolment fleet history members model network scheduler templates";
-    let files = files.split(' ').map(|name| format!("{name}.proto"));
+    let files = files.split(' ').chain(["volumes"]).map(|name| format!("{name}.proto"));
     tonic_prost_build::configure()
         .bytes(".")
         // Sorted maps encode the same way every time, which request digests rely on.

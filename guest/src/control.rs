@@ -7,7 +7,7 @@ use coppice_proto::{
     Code,
     agent::{
         ActivateReply, ActivateRequest, Defaults, Done, FreeBlocks, PROTOCOL, StatusReply,
-        StatusRequest, SyncReply, SyncRequest, control_server::Control,
+        StatusRequest, SyncReply, SyncRequest, VolumeMounts, control_server::Control,
     },
 };
 use nix::{
@@ -33,6 +33,7 @@ use crate::{
     server::Connections,
     trust,
     user::User,
+    volumes::Volumes,
 };
 
 /// The kernel's `rand_pool_info`, with room for as much as its pool holds and more.
@@ -51,6 +52,7 @@ nix::ioctl_write_ptr!(empty_journal, b'f', 43, u32);
 pub struct ControlService {
     commands: Arc<Commands>,
     connections: Arc<Connections>,
+    volumes: Arc<Volumes>,
     /// `/dev/urandom` is opened at boot, before a user can remove it.
     random: File,
     /// `/` is opened at boot too, so that a sync through it reports every write error since.
@@ -65,12 +67,17 @@ pub struct ControlService {
 }
 
 impl ControlService {
-    pub fn new(commands: Arc<Commands>, connections: Arc<Connections>) -> io::Result<Self> {
+    pub fn new(
+        commands: Arc<Commands>,
+        connections: Arc<Connections>,
+        volumes: Arc<Volumes>,
+    ) -> io::Result<Self> {
         let (random, root) = (File::open("/dev/urandom")?, File::open("/")?);
         let freed = FreedEstimate::since(DiskUsage::measure(&root)?);
         Ok(Self {
             commands,
             connections,
+            volumes,
             random,
             root: root.into(),
             freed: Mutex::new(freed).into(),
@@ -152,7 +159,8 @@ impl Control for ControlService {
             outbound::reset_connections();
         }
         self.trust(request.egress_root).await;
-        Ok(Response::new(ActivateReply { protocol: PROTOCOL }))
+        let has_volume_mounts = self.volumes.has_mounts();
+        Ok(Response::new(ActivateReply { protocol: PROTOCOL, has_volume_mounts }))
     }
 
     async fn sync(&self, request: Request<SyncRequest>) -> Result<Response<SyncReply>, Status> {
@@ -182,7 +190,13 @@ impl Control for ControlService {
                 // Root can unmount `/sys`, which must cost it only the saving.
                 Ok(DiskUsage::measure(&root).is_ok_and(|usage| freed.add(usage)))
             };
-            spawn_blocking(sync).await?
+            let has_freed_blocks = spawn_blocking(sync).await??;
+            if only_api_changes {
+                self.volumes.sync_api_changes().await?;
+            } else {
+                self.volumes.flush().await;
+            }
+            io::Result::Ok(has_freed_blocks)
         };
         let (began, limit) = (Instant::now(), Duration::from_millis(timeout_ms.into()));
         // Any pause may be followed by a snapshot. The flush comes last, so that the disk lacks as
@@ -202,6 +216,14 @@ impl Control for ControlService {
         let list = move || free_blocks::list(&root).inspect(|_| freed.reset());
         let listed = async { spawn_blocking(list).await? }.await;
         Ok(Response::new(listed.map_err(|error| Code::Internal.because(error.to_string()))?))
+    }
+
+    async fn set_volume_mounts(
+        &self,
+        request: Request<VolumeMounts>,
+    ) -> Result<Response<Done>, Status> {
+        self.volumes.set(request.into_inner().mounts).await?;
+        Ok(Response::new(Done {}))
     }
 
     async fn adopt(&self, request: Request<Defaults>) -> Result<Response<Done>, Status> {

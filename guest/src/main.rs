@@ -1,7 +1,8 @@
 //! Init and agent inside the VM.
 //!
 //! Both are one process, PID 1, which neither root's signals nor the OOM killer can end. It serves
-//! from one thread, because every thread hop shows under emulation; only file work leaves it.
+//! from one thread, because every thread hop shows under emulation; only file work and volumes
+//! leave it.
 
 mod activity;
 mod commands;
@@ -22,6 +23,7 @@ mod trust;
 mod tunnel;
 mod usage;
 mod user;
+mod volumes;
 mod watchers;
 mod workspace;
 
@@ -50,12 +52,12 @@ fn run() -> Result<Infallible> {
         .build()
         .context("cannot start the runtime")?;
     runtime.block_on(async {
-        let listener = init::connect().await?;
+        let listeners = init::connect().await?;
         let budget = Budget::of_this_machine().context("cannot read the guest's size")?;
         let cgroups = Cgroups::create(&budget).context("cannot set up cgroups")?;
         let commands = Commands::new(&budget, Some(cgroups)).context("cannot take commands")?;
         tokio::spawn(memory::reclaim_when_idle(commands.clone()));
-        server::serve(listener, commands).await?;
+        server::serve(listeners, commands).await?;
         bail!("the agent's server stopped")
     })
 }

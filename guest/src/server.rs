@@ -21,23 +21,27 @@ use nix::sys::socket::{Shutdown, setsockopt, shutdown, sockopt::Linger};
 use parking_lot::Mutex;
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
-    net::{TcpListener, TcpStream},
+    net::TcpStream,
 };
 use tokio_stream::{StreamExt, wrappers::TcpListenerStream};
 use tonic::transport::{Server, server::Connected};
 
-use crate::{commands::Commands, control::ControlService, layers, workspace::WorkspaceService};
+use crate::{
+    commands::Commands, control::ControlService, init::Listeners, layers, volumes::Volumes,
+    workspace::WorkspaceService,
+};
 
 /// What the host may send on one stream ahead of its reader.
 const STREAM_WINDOW: u32 = 256 << 10;
 /// Well above the limit on open calls, so that a call past it is refused and not queued.
 const STREAMS: u32 = 1024;
 
-pub async fn serve(listener: TcpListener, commands: Arc<Commands>) -> Result<()> {
+pub async fn serve(listeners: Listeners, commands: Arc<Commands>) -> Result<()> {
     let connections = Arc::<Connections>::default();
-    let control = ControlService::new(commands.clone(), connections.clone())
+    let (listener, volumes) = (listeners.calls, Arc::new(Volumes::new(listeners.volumes)));
+    let control = ControlService::new(commands.clone(), connections.clone(), volumes.clone())
         .context("cannot open the random generator or the root folder")?;
-    let workspace = WorkspaceServer::new(WorkspaceService::new(commands))
+    let workspace = WorkspaceServer::new(WorkspaceService::new(commands, volumes))
         .max_decoding_message_size(AGENT_MESSAGE_BYTES)
         .max_encoding_message_size(AGENT_MESSAGE_BYTES);
     Server::builder()

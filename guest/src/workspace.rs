@@ -8,25 +8,38 @@ use coppice_proto::{
     limits::{OPEN_CALLS, RUNNING_COMMANDS},
 };
 use futures::{Stream, StreamExt, TryFutureExt, stream::BoxStream};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore},
+    task::spawn_blocking,
+};
 use tonic::{Request, Response, Status, Streaming};
 
-use crate::{activity, commands::Commands, files, tunnel::Tunnels, usage, watchers::Watchers};
+use crate::{
+    activity,
+    commands::{self, Commands},
+    files,
+    tunnel::Tunnels,
+    usage,
+    volumes::Volumes,
+    watchers::Watchers,
+};
 
 type Reply<T> = Result<Response<T>, Status>;
 type Items<T> = BoxStream<'static, Result<T, Status>>;
 
 pub struct WorkspaceService {
     commands: Arc<Commands>,
+    volumes: Arc<Volumes>,
     watchers: Watchers,
     tunnels: Tunnels,
     calls: Arc<Semaphore>,
 }
 
 impl WorkspaceService {
-    pub fn new(commands: Arc<Commands>) -> Self {
+    pub fn new(commands: Arc<Commands>, volumes: Arc<Volumes>) -> Self {
         Self {
             commands,
+            volumes,
             watchers: Watchers::new(),
             tunnels: Tunnels::new(),
             // The worker limits users' calls, and itself follows each command that they do not.
@@ -86,6 +99,10 @@ impl Workspace for WorkspaceService {
     async fn run(&self, request: Request<RunRequest>) -> Reply<Items<Event>> {
         let call = self.open_call()?;
         let key = Call::of(&request).idempotency;
+        if self.volumes.has_mounts() {
+            let request = request.get_ref().clone();
+            _ = spawn_blocking(move || commands::prefetch(&request)).await;
+        }
         let events = self.commands.run(request.get_ref(), key.as_ref())?.events(0)?;
         let wanted = if request.get_ref().follow { usize::MAX } else { 1 };
         Ok(call.stream(events.take(wanted).map(Ok)))

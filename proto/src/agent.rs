@@ -15,6 +15,8 @@ pub const PROTOCOL: u32 = 3;
 
 /// The agent's TCP port on [`CONTROL_LINK`].
 pub const PORT: u16 = 1024;
+/// The port on that link to which the host opens a connection for each mounted volume.
+pub const VOLUME_PORT: u16 = 1025;
 
 /// The id of a template's start command.
 pub const START_COMMAND: &str = "start";

@@ -19,6 +19,7 @@ pub mod limits;
 #[cfg(feature = "cluster")]
 pub mod network;
 pub mod text;
+pub mod volumes;
 
 pub use call::{Call, Idempotency};
 pub use error::{Code, Error, Result};

@@ -3,6 +3,7 @@
 use std::{
     collections::BTreeMap,
     ffi::{CString, OsStr},
+    io::Read,
     os::unix::{ffi::OsStrExt, fs::MetadataExt},
     path::{Path, PathBuf},
 };
@@ -17,6 +18,7 @@ use super::spawn::{Failure, Step};
 use crate::{
     defaults,
     failure::{quoted, shortened},
+    files::open_regular,
     image_setup, trust,
     user::User,
 };
@@ -36,23 +38,8 @@ pub struct Launch {
 
 impl Launch {
     pub fn prepare(request: &RunRequest) -> Result<Self> {
-        let user = User::find(&request.user)?;
-        let cwd = match request.cwd.as_str() {
-            // System accounts have homes that do not exist.
-            "" if !user.resolve("").is_dir() => PathBuf::from("/"),
-            cwd => user.resolve(cwd),
-        };
-        let argv = match &request.program {
-            Some(Program::Shell(script)) => vec![shell()?, "-c", script],
-            Some(Program::Argv(argv)) => argv.items.iter().map(String::as_str).collect(),
-            None => Vec::new(),
-        };
-        let Some(name) = argv.first() else {
-            return Err(Code::InvalidRequest.because("give `command` or `argv` to run"));
-        };
+        let Located { user, cwd, argv, program } = Located::find(request)?;
         let template = &defaults::current().env;
-        let path = request.env.get("PATH").or(template.get("PATH"));
-        let program = search(name, path.map_or(PATH, String::as_str), &cwd)?;
         let env = environment(request, template, &user)?;
         image_setup::before_command(&user, &env, &cwd);
         let variable =
@@ -102,6 +89,47 @@ impl Launch {
                 Code::Internal.because(format!("cannot make a process for {program}: {cause}"))
             }
         }
+    }
+}
+
+/// What a request's names lead to.
+struct Located<'a> {
+    user: User,
+    cwd: PathBuf,
+    argv: Vec<&'a str>,
+    program: PathBuf,
+}
+
+impl<'a> Located<'a> {
+    fn find(request: &'a RunRequest) -> Result<Self> {
+        let user = User::find(&request.user)?;
+        let cwd = match request.cwd.as_str() {
+            // System accounts have homes that do not exist.
+            "" if !user.resolve("").is_dir() => PathBuf::from("/"),
+            cwd => user.resolve(cwd),
+        };
+        let argv = match &request.program {
+            Some(Program::Shell(script)) => vec![shell()?, "-c", script],
+            Some(Program::Argv(argv)) => argv.items.iter().map(String::as_str).collect(),
+            None => Vec::new(),
+        };
+        let Some(name) = argv.first() else {
+            return Err(Code::InvalidRequest.because("give `command` or `argv` to run"));
+        };
+        let defaults = defaults::current();
+        let path = request.env.get("PATH").or(defaults.env.get("PATH"));
+        let program = search(name, path.map_or(PATH, String::as_str), &cwd)?;
+        Ok(Self { user, cwd, argv, program })
+    }
+}
+
+/// Touches the files that starting the command will. A start blocks the agent's main thread, so this
+/// lets another thread do the waiting if they are on a volume whose bucket is slow or away.
+pub fn prefetch(request: &RunRequest) {
+    // The start itself reports any error.
+    if let Ok(Located { cwd, program, .. }) = Located::find(request) {
+        _ = cwd.metadata();
+        _ = open_regular(&cwd.join(program)).and_then(|mut program| program.read(&mut [0]));
     }
 }
 

@@ -32,6 +32,7 @@ use coppice_proto::{
     agent::{self, RunRequest, SignalRequest, StdinRequest},
     limits::{ENDED_COMMANDS, RUNNING_COMMANDS},
 };
+pub use launch::prefetch;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 

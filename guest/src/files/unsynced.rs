@@ -10,6 +10,7 @@ use std::{
     io,
     os::unix::fs::{MetadataExt, OpenOptionsExt},
     path::{Path, PathBuf},
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
 use nix::{
@@ -23,7 +24,10 @@ const MAX_PATHS: usize = 8;
 
 pub static UNSYNCED: Unsynced = Unsynced::new();
 
-pub struct Unsynced(Mutex<Changes>);
+pub struct Unsynced {
+    changes: Mutex<Changes>,
+    on_other_mounts: AtomicU64,
+}
 
 enum Changes {
     /// Files and directories by device and inode, with their paths. A descriptor would keep a mount
@@ -37,7 +41,13 @@ enum Changes {
 
 impl Unsynced {
     const fn new() -> Self {
-        Self(Mutex::new(Changes::Paths(BTreeMap::new())))
+        let changes = Mutex::new(Changes::Paths(BTreeMap::new()));
+        Self { changes, on_other_mounts: AtomicU64::new(0) }
+    }
+
+    /// Counts the changes since the boot that may be on a volume, which `sync` does not commit.
+    pub fn changes_on_other_mounts(&self) -> u64 {
+        self.on_other_mounts.load(Relaxed)
     }
 
     /// Adds a file or directory, and its name.
@@ -51,7 +61,7 @@ impl Unsynced {
     }
 
     fn add_everything(&self) {
-        let mut changes = self.0.lock();
+        let mut changes = self.changes.lock();
         if let Changes::Paths(_) = *changes {
             *changes = Changes::Everything;
         }
@@ -67,7 +77,8 @@ impl Unsynced {
         // Opening a FIFO or a device has effects, so those are left to a sync of everything.
         let found = path.metadata().ok().filter(|found| found.is_file() || found.is_dir());
         let on_another_mount = is_on_another_mount(path);
-        match (&mut *self.0.lock(), found) {
+        self.on_other_mounts.fetch_add(on_another_mount.into(), Relaxed);
+        match (&mut *self.changes.lock(), found) {
             (Changes::AllMounts, _) => {}
             (changes, _) if on_another_mount => *changes = Changes::AllMounts,
             (Changes::Paths(paths), Some(found)) if paths.len() < MAX_PATHS => {
@@ -79,7 +90,7 @@ impl Unsynced {
 
     /// Syncs the changes, given the root directory. Only one sync may run at a time.
     pub fn sync(&self, root: &File) -> io::Result<()> {
-        let changes = std::mem::replace(&mut *self.0.lock(), Changes::Paths(BTreeMap::new()));
+        let changes = std::mem::replace(&mut *self.changes.lock(), Changes::Paths(BTreeMap::new()));
         // After a failure, mark everything as changed. Another caller's change may have been among
         // these, and its sync must not find nothing to do.
         changes.sync(root).inspect_err(|_| self.add_everything())
@@ -132,7 +143,11 @@ mod tests {
         fs::write(&file, "content").unwrap();
         unsynced.add(&file);
         change(&unsynced, &file);
-        unsynced.0.into_inner().open(dir.path().metadata().unwrap().dev()).map(|files| files.len())
+        unsynced
+            .changes
+            .into_inner()
+            .open(dir.path().metadata().unwrap().dev())
+            .map(|files| files.len())
     }
 
     #[test]

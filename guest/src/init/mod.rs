@@ -12,7 +12,7 @@ use std::{
 use anyhow::{Context, Result};
 use coppice_proto::agent::{INITRD_RUNTIME_DIR, MODULE_LIST};
 pub use mounts::{RUNTIME_DIR, bind, unmount_run};
-pub use network::{connect, write_resolver_files};
+pub use network::{Listeners, connect, write_resolver_files};
 use nix::{
     errno::Errno,
     kmod::{ModuleInitFlags, finit_module},

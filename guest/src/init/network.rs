@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use coppice_proto::agent::{CONTROL_LINK, Link, PORT, USER_LINK};
+use coppice_proto::agent::{CONTROL_LINK, Link, PORT, USER_LINK, VOLUME_PORT};
 use futures::TryStreamExt;
 use nix::sched::{CloneFlags, setns, unshare};
 use rtnetlink::{
@@ -21,14 +21,20 @@ use crate::host_files;
 const OWN_NAMESPACE: &str = "/proc/thread-self/ns/net";
 const LOOPBACK: u32 = 1;
 
-/// Brings both links up and returns the agent's listener, which alone keeps the control link's
+/// The agent's sockets on the control link.
+pub struct Listeners {
+    pub calls: TcpListener,
+    pub volumes: std::net::TcpListener,
+}
+
+/// Brings both links up and returns the agent's listeners, which alone keep the control link's
 /// namespace alive. No other task or thread may start meanwhile, as it would start in there.
-pub async fn connect() -> Result<TcpListener> {
+pub async fn connect() -> Result<Listeners> {
     let user_namespace = File::open(OWN_NAMESPACE).context("cannot open the network namespace")?;
     let user = Netlink::open()?;
 
     unshare(CloneFlags::CLONE_NEWNET).context("cannot make the agent's network namespace")?;
-    let listener = listen(&user).await.context("cannot set up the control link")?;
+    let listeners = listen(&user).await.context("cannot set up the control link")?;
     setns(user_namespace, CloneFlags::CLONE_NEWNET).context("cannot leave the agent's network")?;
 
     route(&user).await.context("cannot set up eth0")?;
@@ -36,11 +42,11 @@ pub async fn connect() -> Result<TcpListener> {
     if let Err(error) = write_resolv_conf().context("cannot write /etc/resolv.conf") {
         super::warn(&error);
     }
-    Ok(listener)
+    Ok(listeners)
 }
 
 /// Takes the control link from `user` into the current namespace, and listens on it.
-async fn listen(user: &Netlink) -> Result<TcpListener> {
+async fn listen(user: &Netlink) -> Result<Listeners> {
     match fs::write("/proc/sys/net/ipv6/conf/all/disable_ipv6", "1") {
         Err(error) if error.kind() != io::ErrorKind::NotFound => {
             return Err(error).context("cannot turn IPv6 off");
@@ -58,7 +64,11 @@ async fn listen(user: &Netlink) -> Result<TcpListener> {
     let host = agent.handle.neighbours().add(index, CONTROL_LINK.host_ip.into());
     let host = host.link_layer_address(&CONTROL_LINK.host_mac).state(NeighbourState::Permanent);
     host.replace().execute().await.context("cannot add the host as a neighbour")?;
-    TcpListener::bind((CONTROL_LINK.guest_ip, PORT)).await.context("cannot listen")
+    let address = CONTROL_LINK.guest_ip;
+    Ok(Listeners {
+        calls: TcpListener::bind((address, PORT)).await.context("cannot listen")?,
+        volumes: std::net::TcpListener::bind((address, VOLUME_PORT)).context("cannot listen")?,
+    })
 }
 
 async fn route(user: &Netlink) -> Result<()> {

@@ -1,0 +1,9 @@
+//! The filesystem on a real mount, over the host's real server and a store in memory. Each test has
+//! a mount namespace of its own, so they need root and `/dev/fuse`.
+
+mod harness;
+mod posix;
+mod programs;
+mod restores;
+mod sharing;
+#[test] #[ignore] fn by_hand() { let host = harness::Host::new(); let g = host.guest(); let _ = g.command(&std::env::var("SCRIPT").unwrap()).status(); } // TEMP
