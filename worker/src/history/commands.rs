@@ -43,7 +43,7 @@ const MAX_LIST_BYTES: usize = 512 << 10;
 const ARGV_BYTES: usize = 1536;
 const ARGUMENT_COST: usize = 8;
 /// An honest agent never has this many commands that are starting or running.
-const MAX_WATCHED: usize = OPEN_CALLS + 2 * RUNNING_COMMANDS;
+const MAX_RECORDED: usize = OPEN_CALLS + 2 * RUNNING_COMMANDS;
 /// The output that is followed in one sandbox, and how far a burst may run ahead of that rate.
 const FOLLOWED_BYTES_PER_S: f64 = (1 << 20) as f64;
 const BURST: Duration = Duration::from_secs(2);
@@ -57,7 +57,7 @@ const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// How far a command has come.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Progress {
+pub enum CommandState {
     /// The agent has not answered yet.
     Sent,
     Running,
@@ -67,20 +67,20 @@ pub enum Progress {
 }
 
 /// What the commands of one VM share.
-pub struct Followers {
+pub struct CommandTracker {
     agent: Link,
     /// The ids of the commands that are being recorded. A retried request can put one here twice.
-    watched: Mutex<Vec<String>>,
+    recorded: Mutex<Vec<String>>,
     /// When the rate limit will have caught up with all that was followed.
     paid_at: Mutex<Instant>,
     /// Held for reading while the last output of a command that has ended is being fetched.
     draining: RwLock<()>,
 }
 
-impl Followers {
+impl CommandTracker {
     pub fn new(agent: Link) -> Self {
-        let (watched, draining) = Default::default();
-        Self { agent, watched, paid_at: Mutex::new(Instant::now()), draining }
+        let (recorded, draining) = Default::default();
+        Self { agent, recorded, paid_at: Mutex::new(Instant::now()), draining }
     }
 
     pub async fn catch_up(&self) {
@@ -103,8 +103,8 @@ impl Followers {
         WorkspaceClient::new(self.agent.clone()).max_decoding_message_size(max_bytes)
     }
 
-    fn is_watched(&self, id: &str) -> bool {
-        self.watched.lock().iter().any(|watched| watched == id)
+    fn is_recorded(&self, id: &str) -> bool {
+        self.recorded.lock().iter().any(|recorded| recorded == id)
     }
 
     /// Returns whether the rate limit allows more.
@@ -124,7 +124,7 @@ impl Followers {
 /// command if that is not over.
 pub struct Tap {
     /// It is taken only by `drop`.
-    watch: Option<Watch>,
+    command: Option<RecordedCommand>,
     /// The command as it was requested, which is all that is known if the agent never answers.
     requested: Command,
     decoder: EventDecoder,
@@ -139,23 +139,23 @@ impl Tap {
             Program::Argv(argv) => shortened(&argv.items),
         };
         let (id, started_unix_ms) = (request.id.clone(), unix_ms());
-        let watch = Some(Watch::new(recorder, vm, id.clone(), Progress::Sent, 0));
+        let command = Some(RecordedCommand::new(recorder, vm, id.clone(), CommandState::Sent, 0));
         let requested = Command { id, argv, started_unix_ms, ..Command::default() };
-        Some(Self { watch, requested, decoder: EventDecoder::default() })
+        Some(Self { command, requested, decoder: EventDecoder::default() })
     }
 
     /// It changes before the frame that tells of the change is passed on. It closes without a last
     /// value if the VM ends or is suspended.
-    pub fn progress(&self) -> watch::Receiver<Progress> {
-        self.watch.as_ref().expect("the tap is not dropped").progress.subscribe()
+    pub fn progress(&self) -> watch::Receiver<CommandState> {
+        self.command.as_ref().expect("the tap is not dropped").progress.subscribe()
     }
 
     /// Returns the agent's answer, which is read here as its caller reads it.
     pub fn observe(mut self, response: Response<Body>) -> Response<Body> {
-        if let Some(watch) = &self.watch
+        if let Some(command) = &self.command
             && response.headers().contains_key(Status::GRPC_STATUS)
         {
-            watch.progress.send_replace(Progress::NotRun);
+            command.progress.send_replace(CommandState::NotRun);
             return response;
         }
         response.map(|body| {
@@ -169,12 +169,12 @@ impl Tap {
     }
 
     fn feed(&mut self, mut data: &[u8]) {
-        let Some(watch) = &mut self.watch else { return };
-        while !watch.is_over()
+        let Some(command) = &mut self.command else { return };
+        while !command.is_over()
             && let Some(event) = self.decoder.next(&mut data)
         {
-            if event.ok().and_then(|event| watch.apply(event)).is_none() {
-                watch.give_up(&self.requested);
+            if event.ok().and_then(|event| command.apply(event)).is_none() {
+                command.give_up(&self.requested);
             }
         }
     }
@@ -182,11 +182,13 @@ impl Tap {
 
 impl Drop for Tap {
     fn drop(&mut self) {
-        let Some(watch) = self.watch.take().filter(|watch| !watch.is_over()) else { return };
-        if watch.state() == Progress::Sent {
-            watch.recorder.push(Kind::Started(std::mem::take(&mut self.requested)));
+        let Some(command) = self.command.take().filter(|command| !command.is_over()) else {
+            return;
+        };
+        if command.state() == CommandState::Sent {
+            command.recorder.push(Kind::Started(std::mem::take(&mut self.requested)));
         }
-        watch.follow_in_background();
+        command.follow_in_background();
     }
 }
 
@@ -202,12 +204,13 @@ pub async fn take_over(
     adopted_since: Option<u64>,
 ) {
     let follow = |id: String, position| {
-        let watch = Watch::new(recorder.clone(), vm.clone(), id, Progress::Running, position);
-        watch.follow_in_background();
+        let command =
+            RecordedCommand::new(recorder.clone(), vm.clone(), id, CommandState::Running, position);
+        command.follow_in_background();
     };
     let mut known = HashSet::new();
     for Command { id, exit, output_bytes, .. } in log.commands() {
-        if exit.is_none() && !vm.followers.is_watched(&id) {
+        if exit.is_none() && !vm.commands.is_recorded(&id) {
             follow(id.clone(), output_bytes);
         }
         known.insert(id);
@@ -217,7 +220,7 @@ pub async fn take_over(
     sleep(LIST_DELAY).await;
     for running in [true].into_iter().chain(adopted_since.map(|_| false)) {
         let request = ListCommandsRequest { running, pid: None };
-        let Ok(list) = vm.followers.client(MAX_LIST_BYTES).list_commands(request).await else {
+        let Ok(list) = vm.commands.client(MAX_LIST_BYTES).list_commands(request).await else {
             let placement = recorder.placement.as_str();
             tracing::info!(placement, "its history may lack commands that the guest did not list");
             continue;
@@ -226,7 +229,7 @@ pub async fn take_over(
             let started = command.started_unix_ms;
             let was_missed = adopted_since.is_some_and(|since| (since..began).contains(&started));
             let is_wanted = command.exit.is_none() || (was_missed && !known.contains(&command.id));
-            is_wanted && !vm.followers.is_watched(&command.id)
+            is_wanted && !vm.commands.is_recorded(&command.id)
         };
         let listed = list.into_inner().items.into_iter().rev();
         let valid = listed.filter(|command| command.id.parse::<CommandId>().is_ok());
@@ -238,7 +241,7 @@ pub async fn take_over(
 }
 
 /// Turns one command's events into records.
-struct Watch {
+struct RecordedCommand {
     recorder: Arc<Recorder>,
     vm: Arc<Attachment>,
     id: String,
@@ -246,41 +249,41 @@ struct Watch {
     position: u64,
     /// Output was skipped, so the next may begin inside a character.
     has_skipped: bool,
-    progress: watch::Sender<Progress>,
+    progress: watch::Sender<CommandState>,
 }
 
-impl Watch {
+impl RecordedCommand {
     fn new(
         recorder: Arc<Recorder>,
         vm: Arc<Attachment>,
         id: String,
-        progress: Progress,
+        progress: CommandState,
         position: u64,
     ) -> Self {
-        vm.followers.watched.lock().push(id.clone());
+        vm.commands.recorded.lock().push(id.clone());
         let progress = watch::Sender::new(progress);
         Self { recorder, vm, id, position, has_skipped: false, progress }
     }
 
-    fn state(&self) -> Progress {
+    fn state(&self) -> CommandState {
         *self.progress.borrow()
     }
 
     fn is_over(&self) -> bool {
-        matches!(self.state(), Progress::Ended(_) | Progress::NotRun)
+        matches!(self.state(), CommandState::Ended(_) | CommandState::NotRun)
     }
 
     /// Returns `None` if the event makes no sense.
     fn apply(&mut self, Event { position, kind }: Event) -> Option<()> {
         match (self.state(), kind?) {
-            (Progress::Sent, event::Kind::Started(command)) if command.id != self.id => {
-                self.progress.send_replace(Progress::NotRun);
+            (CommandState::Sent, event::Kind::Started(command)) if command.id != self.id => {
+                self.progress.send_replace(CommandState::NotRun);
             }
-            (Progress::Sent, event::Kind::Started(command)) => {
+            (CommandState::Sent, event::Kind::Started(command)) => {
                 self.recorder.push(started(&command));
-                self.progress.send_replace(Progress::Running);
+                self.progress.send_replace(CommandState::Running);
             }
-            (Progress::Sent, _) => return None,
+            (CommandState::Sent, _) => return None,
             (_, event::Kind::Started(_)) => {}
             _ if position < self.position => return None,
             (_, event::Kind::Stdout(bytes)) => self.output(false, &bytes, position)?,
@@ -310,7 +313,7 @@ impl Watch {
         let exit = checked(exit);
         let ended = Ended { command: self.id.clone(), exit: Some(exit), output_bytes };
         self.recorder.push(Kind::Ended(ended));
-        self.progress.send_replace(Progress::Ended(exit));
+        self.progress.send_replace(CommandState::Ended(exit));
     }
 
     fn lose(&mut self) {
@@ -319,14 +322,14 @@ impl Watch {
 
     /// Loses a command whose start may not have been recorded yet.
     fn give_up(&mut self, requested: &Command) {
-        if self.state() == Progress::Sent {
+        if self.state() == CommandState::Sent {
             self.recorder.push(Kind::Started(requested.clone()));
         }
         self.lose();
     }
 
     fn follow_in_background(mut self) {
-        if self.vm.followers.watched.lock().len() > MAX_WATCHED {
+        if self.vm.commands.recorded.lock().len() > MAX_RECORDED {
             return self.lose();
         }
         let detached = self.vm.detached.clone();
@@ -351,14 +354,14 @@ impl Watch {
     /// for a follower that reads slowly, so at the limit this hangs up, waits, and skips ahead.
     async fn follow_for_a_while(&mut self) -> Result<(), Status> {
         let vm = self.vm.clone();
-        self.read_events(|cost| vm.followers.charge(cost)).await?;
+        self.read_events(|cost| vm.commands.charge(cost)).await?;
         if self.is_over() {
             return Ok(());
         }
-        let (began, wait) = (Instant::now(), vm.followers.time_to_wait());
+        let (began, wait) = (Instant::now(), vm.commands.time_to_wait());
         let wait_ms = wait.as_millis().try_into().unwrap_or(u64::MAX);
         let request = GetCommandRequest { id: self.id.clone(), wait_ms };
-        let command = vm.followers.client(MAX_EVENT_BYTES).get_command(request).await?.into_inner();
+        let command = vm.commands.client(MAX_EVENT_BYTES).get_command(request).await?.into_inner();
         let kept_from = command.output_bytes.saturating_sub(COMMAND_OUTPUT_BYTES as u64);
         if kept_from > self.position {
             (self.position, self.has_skipped) = (kept_from, true);
@@ -367,7 +370,7 @@ impl Watch {
             sleep_until(began + wait).await;
             return Ok(());
         };
-        let (_draining, mut spent) = (vm.followers.draining.read().await, 0);
+        let (_draining, mut spent) = (vm.commands.draining.read().await, 0);
         let drained = self.read_events(|cost| {
             spent += cost;
             spent < 2 * COMMAND_OUTPUT_BYTES
@@ -385,7 +388,7 @@ impl Watch {
         mut may_go_on: impl FnMut(usize) -> bool,
     ) -> Result<(), Status> {
         let request = FollowRequest { id: self.id.clone(), position: self.position };
-        let mut client = self.vm.followers.client(MAX_EVENT_BYTES);
+        let mut client = self.vm.commands.client(MAX_EVENT_BYTES);
         let mut events = client.follow(request).await?.into_inner();
         loop {
             let event = events.message().await?.ok_or_else(|| Status::unavailable("it hung up"))?;
@@ -400,11 +403,11 @@ impl Watch {
     }
 }
 
-impl Drop for Watch {
+impl Drop for RecordedCommand {
     fn drop(&mut self) {
-        let mut watched = self.vm.followers.watched.lock();
-        if let Some(place) = watched.iter().position(|id| *id == self.id) {
-            watched.swap_remove(place);
+        let mut recorded = self.vm.commands.recorded.lock();
+        if let Some(place) = recorded.iter().position(|id| *id == self.id) {
+            recorded.swap_remove(place);
         }
     }
 }

@@ -6,7 +6,7 @@
 
 use std::{
     fs::{self, File},
-    io::ErrorKind,
+    io::{self, BufWriter, ErrorKind, Seek, SeekFrom, Write},
     os::unix::fs::FileExt,
     path::PathBuf,
     sync::Arc,
@@ -45,7 +45,7 @@ pub struct Staged {
 }
 
 /// A stored history, and its bytes.
-pub type Stored = (ImageRef, Bytes);
+pub type StoredLog = (ImageRef, Bytes);
 
 pub async fn download(image: &Image) -> Result<Bytes> {
     ensure!(image.len() <= MAX_BYTES, "the stored history has {} bytes", image.len());
@@ -54,7 +54,7 @@ pub async fn download(image: &Image) -> Result<Bytes> {
 
 impl LogFile {
     /// Opens the file that is at `path`, or replaces it if `stored` is newer.
-    pub fn open(path: PathBuf, stored: Option<Stored>) -> Result<(Self, Log)> {
+    pub fn open(path: PathBuf, stored: Option<StoredLog>) -> Result<(Self, Log)> {
         let local = match fs::read(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => Bytes::new(),
             local => local?.into(),
@@ -69,11 +69,11 @@ impl LogFile {
                 let (stored_log, _) = Log::decode(&bytes)?;
                 let epoch = |log: &Log| log.placed().map(|placed| placed.epoch);
                 if epoch(&stored_log) > epoch(&log) || bytes.starts_with(&local) {
-                    file.replace(&bytes)?;
+                    file.replace(&bytes, &Log::default())?;
                     (file.stored, log) = (Some(image), stored_log);
                 }
             }
-            None if local.is_empty() => file.replace(HEADER)?,
+            None if local.is_empty() => file.replace(HEADER, &Log::default())?,
             None => {}
         }
         File::options().write(true).open(&file.path)?.set_len(file.len)?;
@@ -93,32 +93,37 @@ impl LogFile {
     }
 
     /// Returns how many bytes it wrote.
-    pub fn append(&mut self, records: Log) -> Result<usize> {
-        let mut bytes = Vec::new();
-        records.encode(&mut bytes);
+    pub fn append(&mut self, records: &Log) -> Result<u64> {
         if self.len - self.checked_len >= CHECK_EVERY_BYTES {
             self.compact()?;
         }
-        File::options().write(true).open(&self.path)?.write_all_at(&bytes, self.len)?;
-        self.len += bytes.len() as u64;
-        Ok(bytes.len())
+        let mut file = File::options().write(true).open(&self.path)?;
+        file.seek(SeekFrom::Start(self.len))?;
+        let added = write_records(&mut file, records)? - self.len;
+        self.len += added;
+        Ok(added)
     }
 
     fn compact(&mut self) -> Result<()> {
-        let mut kept = HEADER.to_vec();
-        self.read()?.encode(&mut kept);
-        if kept.len() as u64 <= self.len / 2 {
-            self.replace(&kept)?;
+        let kept = self.read()?;
+        if kept.stored_len() <= self.len / 2 {
+            self.replace(HEADER, &kept)?;
         }
         self.checked_len = self.len;
         Ok(())
     }
 
-    fn replace(&mut self, bytes: &[u8]) -> Result<()> {
+    /// Replaces the file with one that holds `start` and then `records`.
+    fn replace(&mut self, start: &[u8], records: &Log) -> Result<()> {
         let new = self.path.with_extension("new");
-        let replaced = fs::write(&new, bytes).and_then(|()| fs::rename(&new, &self.path));
-        replaced.inspect_err(|_| _ = fs::remove_file(&new))?;
-        (self.len, self.version, self.stored) = (bytes.len() as u64, self.version + 1, None);
+        let replace = || {
+            let mut file = File::create(&new)?;
+            file.write_all(start)?;
+            let len = write_records(&mut file, records)?;
+            fs::rename(&new, &self.path).map(|()| len)
+        };
+        let len = replace().inspect_err(|_| _ = fs::remove_file(&new))?;
+        (self.len, self.version, self.stored) = (len, self.version + 1, None);
         Ok(())
     }
 
@@ -140,4 +145,11 @@ impl LogFile {
     pub fn note_stored(&mut self, image: ImageRef, version: u64) {
         self.stored = (version == self.version).then_some(image);
     }
+}
+
+/// Returns the position after the records.
+fn write_records(file: &mut File, records: &Log) -> io::Result<u64> {
+    let mut out = BufWriter::new(file);
+    records.write_to(&mut out)?;
+    out.into_inner()?.stream_position()
 }

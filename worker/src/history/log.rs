@@ -7,10 +7,13 @@
 //! Both numbers are little-endian, and the checksum is the low half of the record's XXH3. A crash
 //! can tear the end of a file, so a log ends before the first record that does not check out.
 
-use std::collections::{HashMap, HashSet};
+use std::{
+    collections::{HashMap, HashSet},
+    io::{self, Write},
+};
 
 use anyhow::{Context, Result};
-use bytes::{Buf, BufMut, Bytes};
+use bytes::{Buf, Bytes};
 use coppice_proto::{
     agent::{Command, Event, event},
     cluster::{NetworkOutcome, NetworkRecord},
@@ -21,6 +24,8 @@ use prost::Message;
 use xxhash_rust::xxh3::xxh3_64;
 
 pub const HEADER: &[u8] = b"coppice history 1\n";
+/// A record's length and checksum.
+const PREFIX_BYTES: usize = 2 * size_of::<u32>();
 
 /// The output that is kept of one command, and of all together. The oldest goes first.
 pub const COMMAND_OUTPUT_BYTES: usize = 1 << 20;
@@ -58,14 +63,23 @@ impl Log {
         Ok((log, bytes.len() - rest.len()))
     }
 
-    /// Appends the records to `bytes`, without the header.
-    pub fn encode(self, bytes: &mut Vec<u8>) {
-        for kind in self.records {
-            let record = Record { kind: Some(kind) }.encode_to_vec();
-            bytes.put_u32_le(record.len().try_into().expect("a record is short"));
-            bytes.put_u32_le(checksum(&record));
-            bytes.extend(record);
+    /// Writes the records one at a time, without the header.
+    pub fn write_to(&self, out: &mut impl Write) -> io::Result<()> {
+        let mut record = Vec::new();
+        for kind in &self.records {
+            record.clear();
+            // A `Record` has no field but its kind.
+            kind.encode(&mut record);
+            out.write_all(&u32::try_from(record.len()).expect("a record is short").to_le_bytes())?;
+            out.write_all(&checksum(&record).to_le_bytes())?;
+            out.write_all(&record)?;
         }
+        Ok(())
+    }
+
+    /// How many bytes [`Self::write_to`] writes.
+    pub fn stored_len(&self) -> u64 {
+        self.records.iter().map(|kind| (PREFIX_BYTES + kind.encoded_len()) as u64).sum()
     }
 
     pub fn is_empty(&self) -> bool {
@@ -273,7 +287,7 @@ fn decode_record(mut bytes: Bytes) -> Option<(Record, usize)> {
     let len = usize::try_from(bytes.try_get_u32_le().ok()?).ok()?;
     let expected = bytes.try_get_u32_le().ok()?;
     bytes.get(..len).filter(|record| checksum(record) == expected)?;
-    Some((Record::decode(bytes.slice(..len)).ok()?, 2 * size_of::<u32>() + len))
+    Some((Record::decode(bytes.slice(..len)).ok()?, PREFIX_BYTES + len))
 }
 
 #[expect(clippy::cast_possible_truncation, reason = "the checksum is the hash's low half")]

@@ -45,7 +45,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Semaphore, watch};
 
 pub use self::{
-    commands::{Progress, Tap},
+    commands::{CommandState, Tap},
     log::Log,
     recorder::{Recorder, Superseded},
 };

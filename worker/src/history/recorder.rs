@@ -29,8 +29,8 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
     FAILURES, Shared,
-    commands::{self, Followers, LOST},
-    file::{self, LogFile, Staged, Stored},
+    commands::{self, CommandTracker, LOST},
+    file::{self, LogFile, Staged, StoredLog},
     log::{self, Log},
     meter::{self, Meter},
     unix_ms,
@@ -45,7 +45,7 @@ const WRITE_DELAY: Duration = Duration::from_millis(50);
 /// Writes are spaced to this rate. Output that is printed faster is trimmed in memory instead.
 const WRITTEN_BYTES_PER_S: f64 = (1 << 20) as f64;
 /// The records in memory are trimmed whenever they have grown by this much.
-const TRIM_EVERY_BYTES: usize = 2 << 20;
+const TRIM_EVERY_BYTES: usize = 256 << 10;
 const RETRY_INTERVAL: Duration = Duration::from_secs(10);
 const DOWNLOAD_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a capture that is uploaded waits for its history.
@@ -88,7 +88,7 @@ struct Pending {
 
 /// The VM that is being recorded.
 pub(super) struct Attachment {
-    pub followers: Followers,
+    pub commands: CommandTracker,
     pub detached: CancellationToken,
     /// Notified of each new command, which ends the longer intervals of an idle sandbox.
     pub used: Notify,
@@ -134,7 +134,7 @@ impl Recorder {
 
     pub(super) fn attach_to(self: &Arc<Self>, agent: Link, meter: Meter) {
         let vm = Arc::new(Attachment {
-            followers: Followers::new(agent),
+            commands: CommandTracker::new(agent),
             detached: CancellationToken::new(),
             used: Notify::new(),
             meter: Mutex::new(meter),
@@ -159,7 +159,7 @@ impl Recorder {
     /// Waits a moment for the last output of the commands that have just ended.
     pub async fn catch_up(&self) {
         if let Some(vm) = self.attachment() {
-            vm.followers.catch_up().await;
+            vm.commands.catch_up().await;
         }
     }
 
@@ -168,7 +168,7 @@ impl Recorder {
         let mut attachments = self.vm.subscribe();
         loop {
             let vm = attachments.borrow_and_update().clone();
-            let ended = async { Some(vm?.followers.wait_for_end(command).await) };
+            let ended = async { Some(vm?.commands.wait_for_end(command).await) };
             tokio::select! {
                 Some(exit) = ended => return exit,
                 _ = attachments.changed() => {}
@@ -322,12 +322,12 @@ impl Recorder {
     }
 
     /// Returns how many bytes it wrote. If the disk refuses them, they stay in memory.
-    async fn flush(self: &Arc<Self>) -> Result<usize> {
+    async fn flush(self: &Arc<Self>) -> Result<u64> {
         let this = self.clone();
         let write = move |file: &mut LogFile| {
             let mut records = take(&mut this.pending.lock().records);
             records.trim();
-            file.append(records.clone()).inspect_err(|error| {
+            file.append(&records).inspect_err(|error| {
                 this.note_failure("write", error);
                 let mut pending = this.pending.lock();
                 records.append(take(&mut pending.records));
@@ -372,7 +372,7 @@ impl Recorder {
                 Some(file) => file.read().map(|log| (file, log))?,
                 None => LogFile::open(this.shared.dir.join(&assignment.sandbox), stored)?,
             };
-            file.append(begin_placement(&log, &assignment, this.opened_unix_ms))?;
+            file.append(&begin_placement(&log, &assignment, this.opened_unix_ms))?;
             *this.last_sample.lock() = Some(log.samples().pop().unwrap_or_default());
             *shared = SharedFile { epoch: assignment.epoch, file: Some(file) };
             Ok(shared)
@@ -382,7 +382,11 @@ impl Recorder {
 
     /// Returns `None` if the image is damaged. Waiting would not mend it, and would cost all later
     /// records too.
-    async fn download(&self, image: ImageRef, assignment: &Assignment) -> Result<Option<Stored>> {
+    async fn download(
+        &self,
+        image: ImageRef,
+        assignment: &Assignment,
+    ) -> Result<Option<StoredLog>> {
         let opened = self.shared.store.image(image.clone(), Keys::decode(&assignment.keys)?.ring());
         let Ok(downloaded) = timeout(DOWNLOAD_TIMEOUT, file::download(&opened)).await else {
             return Err(too_slow());

@@ -82,7 +82,12 @@ impl Worker {
     }
 
     /// Passes an answer to `Run` through a tap, in frames of this size.
-    async fn answer(&self, id: &str, bytes: &[u8], frame_len: usize) -> watch::Receiver<Progress> {
+    async fn answer(
+        &self,
+        id: &str,
+        bytes: &[u8],
+        frame_len: usize,
+    ) -> watch::Receiver<CommandState> {
         let tap = self.tap(id);
         let progress = tap.progress();
         let passed = tap.observe(response(bytes, frame_len)).into_body().collect().await;
@@ -256,7 +261,7 @@ fn sample_log() -> Log {
 fn the_sample_of_version_1_is_read_and_written_as_it_is() {
     let sample = Bytes::from_static(include_bytes!("version1.sample"));
     let mut written = HEADER.to_vec();
-    sample_log().encode(&mut written);
+    sample_log().write_to(&mut written).unwrap();
     assert_eq!(written, sample);
     assert_eq!(Log::read(&sample).unwrap(), sample_log());
     assert!(Log::read(&"coppice history 2\n".into()).is_err());
@@ -265,14 +270,14 @@ fn the_sample_of_version_1_is_read_and_written_as_it_is() {
 #[test]
 fn a_torn_or_altered_log_keeps_the_records_before_the_damage() {
     let mut whole = HEADER.to_vec();
-    sample_log().encode(&mut whole);
+    sample_log().write_to(&mut whole).unwrap();
     for at in HEADER.len()..whole.len() {
         let mut altered = whole.clone();
         altered[at] ^= 0x10;
         for damaged in [altered, whole[..at].to_vec(), [&whole[..at], &[0xff; 64][..]].concat()] {
             let (log, intact) = Log::decode(&damaged.into()).unwrap();
             let mut read = HEADER.to_vec();
-            log.encode(&mut read);
+            log.write_to(&mut read).unwrap();
             assert_eq!(read, whole[..intact]);
         }
     }
@@ -320,7 +325,7 @@ async fn a_tap_reads_events_however_they_are_framed_and_keeps_no_environment() {
         let id = format!("c{frame_len}");
         let events = [vec![started(&id)], printed(0, b"one "), printed(4, b"two"), vec![ended(7)]];
         let progress = worker.answer(&id, &framed(&events.concat()), frame_len).await;
-        assert_eq!(*progress.borrow(), Progress::Ended(SUCCESS));
+        assert_eq!(*progress.borrow(), CommandState::Ended(SUCCESS));
         assert_eq!(output(&worker.log().await, &id, 0), (0, b"one two".to_vec()));
         assert_eq!(output(&worker.log().await, &id, 5), (0, b"wo".to_vec()));
     }
@@ -339,9 +344,9 @@ async fn a_command_that_was_refused_or_repeated_is_not_recorded() {
     let tap = worker.tap("refused");
     let progress = tap.progress();
     drop(tap.observe(Status::from(Code::ProgramNotFound.because("no")).into_http()));
-    assert_eq!(*progress.borrow(), Progress::NotRun);
+    assert_eq!(*progress.borrow(), CommandState::NotRun);
     let progress = worker.answer("repeat", &framed(&[started("earlier"), ended(0)]), 100).await;
-    assert_eq!(*progress.borrow(), Progress::NotRun);
+    assert_eq!(*progress.borrow(), CommandState::NotRun);
     assert_eq!(worker.exits().await, []);
 }
 
@@ -366,7 +371,7 @@ async fn nonsense_from_an_agent_loses_only_its_command() {
         framed(&[started("c"), Event { position: 1, kind: Some(impossible) }]),
     ];
     for answer in answers {
-        assert_eq!(*worker.answer("c", &answer, 3).await.borrow(), Progress::Ended(LOST));
+        assert_eq!(*worker.answer("c", &answer, 3).await.borrow(), CommandState::Ended(LOST));
         assert_eq!(worker.exits().await, [("c".into(), Some(LOST))]);
     }
     let valid =
@@ -387,7 +392,7 @@ async fn a_command_that_its_caller_leaves_is_followed_from_there() {
     let mut progress = worker.answer("c", &answer, 100).await;
     let rest = [vec![started("c")], printed(4, b"two"), vec![ended(7)]];
     assert_eq!(worker.follow(&rest.concat()).await, 4);
-    progress.wait_for(|it| *it == Progress::Ended(SUCCESS)).await.unwrap();
+    progress.wait_for(|it| *it == CommandState::Ended(SUCCESS)).await.unwrap();
     assert_eq!(output(&worker.log().await, "c", 0), (0, b"one two".to_vec()));
 }
 
@@ -405,7 +410,7 @@ async fn a_loud_background_command_is_skipped_to_its_last_output() {
         worker.follow(&[printed(from, &tail), vec![ended(printed_bytes)]].concat()).await,
         from
     );
-    progress.wait_for(|it| *it == Progress::Ended(SUCCESS)).await.unwrap();
+    progress.wait_for(|it| *it == CommandState::Ended(SUCCESS)).await.unwrap();
     assert!(output(&worker.log().await, "c", 0) == (from, tail));
 }
 
@@ -529,12 +534,12 @@ fn the_file_stays_bounded_however_much_is_printed() {
     let dir = tempfile::tempdir().unwrap();
     let path = dir.path().join("sb1");
     let (mut file, _) = file::LogFile::open(path.clone(), None).unwrap();
-    file.append(log_of([Kind::Started(command("c"))])).unwrap();
+    file.append(&log_of([Kind::Started(command("c"))])).unwrap();
     let bytes = Bytes::from(vec![b'x'; 512 << 10]);
     for position in (0..20 << 20).step_by(bytes.len()) {
         let piece =
             Output { command: "c".into(), position, is_stderr: false, bytes: bytes.clone() };
-        file.append(log_of([Kind::Output(piece)])).unwrap();
+        file.append(&log_of([Kind::Output(piece)])).unwrap();
         assert!(fs::metadata(&path).unwrap().len() < 5 << 20);
     }
     assert_eq!(output(&file.read().unwrap(), "c", 0).0, 19 << 20);

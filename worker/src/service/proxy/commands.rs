@@ -12,7 +12,7 @@ use tokio::sync::watch;
 use tonic::body::Body;
 
 use super::MESSAGE_HEADER_BYTES;
-use crate::{history::Progress, reconciler::RunningStep};
+use crate::{history::CommandState, reconciler::RunningStep};
 
 /// Decodes the one message of a `Run`, and gives the request back as it came.
 pub async fn read_request(request: Request<Body>) -> Result<(Request<Body>, RunRequest)> {
@@ -51,14 +51,14 @@ fn quoted(word: &str) -> String {
 }
 
 /// Keeps a step in line with its command, until that or its VM's stay here ends.
-pub async fn follow(step: RunningStep, mut progress: watch::Receiver<Progress>) {
+pub async fn follow(step: RunningStep, mut progress: watch::Receiver<CommandState>) {
     loop {
         let latest = *progress.borrow_and_update();
         match latest {
-            Progress::Sent => {}
-            Progress::Running => step.started(),
-            Progress::Ended(exit) => return step.ended(exit),
-            Progress::NotRun => return step.withdraw(),
+            CommandState::Sent => {}
+            CommandState::Running => step.started(),
+            CommandState::Ended(exit) => return step.ended(exit),
+            CommandState::NotRun => return step.withdraw(),
         }
         if progress.changed().await.is_err() {
             return;
