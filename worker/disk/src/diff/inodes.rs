@@ -10,7 +10,7 @@
 use std::ops::Range;
 
 use super::{
-    pair::{Pair, same_attributes},
+    pair::{DiskPair, same_attributes},
     ranges::Ranges,
 };
 use crate::{
@@ -26,7 +26,7 @@ const MAX_EXPLAINED_RANGES: usize = 1 << 20;
 
 /// The inodes of the earlier disk that may differ on the later one in more than their times, or
 /// `None` if the blocks do not tell.
-pub fn changed_inodes(pair: &Pair) -> Result<Option<Vec<Inode>>> {
+pub fn changed_inodes(pair: &DiskPair) -> Result<Option<Vec<Inode>>> {
     let (from, to) = (pair.from.superblock(), pair.to.superblock());
     let comparable = from.block_size == to.block_size
         && from.inode_size == to.inode_size
@@ -57,7 +57,7 @@ pub fn changed_inodes(pair: &Pair) -> Result<Option<Vec<Inode>>> {
 
 /// A method that returns `false` has found that the scan cannot give an answer.
 struct Scan<'a> {
-    pair: &'a Pair<'a>,
+    pair: &'a DiskPair<'a>,
     /// The changed blocks.
     blocks: Ranges,
     /// Blocks whose change can affect no inode but those in `inodes`.
@@ -69,7 +69,7 @@ struct Scan<'a> {
 
 impl Scan<'_> {
     fn compare_group(&mut self, number: u32) -> Result<bool> {
-        let Pair { from, to, .. } = self.pair;
+        let DiskPair { from, to, .. } = self.pair;
         let (layout, old, new) = (from.superblock(), from.group(number)?, to.group(number)?);
         if old.inode_table != new.inode_table || old.initialized_inodes > new.initialized_inodes {
             return Ok(false);
@@ -143,7 +143,7 @@ impl Scan<'_> {
 
     /// Blocks with equal bytes count as changed when the store has moved them, for example.
     fn rest_is_free_or_equal(&mut self) -> Result<bool> {
-        let Pair { from, to, .. } = self.pair;
+        let DiskPair { from, to, .. } = self.pair;
         let layout = from.superblock();
         let rest = self.blocks.without(&self.explained.drain(..).collect());
         for group in 0..layout.group_count {

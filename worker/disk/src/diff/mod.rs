@@ -40,7 +40,7 @@ use prost::Message;
 
 use self::{
     exclude::Exclude,
-    pair::Pair,
+    pair::DiskPair,
     patch::Patch,
     ranges::Ranges,
     walk::{Change, Inodes, Walk},
@@ -124,8 +124,8 @@ impl<'a> Differ<'a> {
         Ok(patch.finish())
     }
 
-    fn pair(&self) -> Pair<'_> {
-        Pair::new(self.files.map(Files::filesystem), &self.changed)
+    fn pair(&self) -> DiskPair<'_> {
+        DiskPair::new(self.files.map(Files::filesystem), &self.changed)
     }
 
     fn scope(&self, filter: &DiffFilter, built_in: Option<&str>) -> coppice_proto::Result<Scope> {
@@ -155,7 +155,7 @@ impl<'a> Differ<'a> {
 
     fn walk(
         &self,
-        pair: &Pair,
+        pair: &DiskPair,
         scope: &Scope,
         after: &[u8],
         take: impl FnMut(Change) -> Result<bool>,
@@ -208,7 +208,7 @@ fn is_directory(inodes: &Inodes) -> bool {
     inodes.iter().flatten().all(|inode| inode.kind == Kind::Directory)
 }
 
-fn describe(pair: &Pair, change: &Change) -> Result<DiffEntry> {
+fn describe(pair: &DiskPair, change: &Change) -> Result<DiffEntry> {
     let [old, new] = &change.inodes;
     let before = old.as_ref().map(|it| attributes(&pair.from, it)).transpose()?;
     let after = new.as_ref().map(|it| attributes(&pair.to, it)).transpose()?;

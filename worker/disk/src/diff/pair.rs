@@ -14,7 +14,7 @@ use crate::{
 /// How much of two files is read at a time.
 const STEP_BYTES: u64 = 256 << 10;
 
-pub struct Pair<'a> {
+pub struct DiskPair<'a> {
     pub from: Filesystem,
     pub to: Filesystem,
     /// Every other byte of the two disks is equal, once their journals are replayed.
@@ -45,7 +45,7 @@ pub fn same_attributes(old: &Inode, new: &Inode) -> bool {
     (old.kind, old.mode, old.uid, old.gid) == (new.kind, new.mode, new.uid, new.gid)
 }
 
-impl<'a> Pair<'a> {
+impl<'a> DiskPair<'a> {
     /// Each pair has the whole budget of a call.
     pub fn new(disks: [&Filesystem; 2], changed: &'a Ranges) -> Self {
         let [from, to] = disks.map(|disk| disk.with_budget(limits::METADATA_READS));

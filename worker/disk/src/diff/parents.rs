@@ -12,7 +12,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
-use super::{limits, pair::Pair};
+use super::{limits, pair::DiskPair};
 use crate::{
     Error, Result,
     ext4::{Inode, Kind, ROOT},
@@ -25,7 +25,7 @@ const MAX_DIRECTORIES: usize = 1 << 20;
 
 /// The numbers of `inodes` and of the directories above them on the earlier disk. Links outside the
 /// directory `top` may be missed.
-pub fn with_parents(pair: &Pair, inodes: &[Inode], top: u32) -> Result<HashSet<u32>> {
+pub fn with_parents(pair: &DiskPair, inodes: &[Inode], top: u32) -> Result<HashSet<u32>> {
     let (directories, files): (Vec<_>, Vec<_>) =
         inodes.iter().partition(|inode| inode.kind == Kind::Directory);
     let mut search = Search {
@@ -45,7 +45,7 @@ pub fn with_parents(pair: &Pair, inodes: &[Inode], top: u32) -> Result<HashSet<u
 }
 
 struct Search<'a> {
-    pair: &'a Pair<'a>,
+    pair: &'a DiskPair<'a>,
     /// For each file, how many of its links have not been seen.
     missing: BTreeMap<u32, u16>,
     /// The directories whose entries have been subtracted from `missing`.

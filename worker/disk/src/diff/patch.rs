@@ -14,7 +14,7 @@ use similar::{Algorithm, DiffOp, DiffTag, capture_diff_slices_deadline, group_di
 
 use super::{
     limits::{PATCH_BYTES, PATCHED_FILE_BYTES},
-    pair::Pair,
+    pair::DiskPair,
     walk::Change,
 };
 use crate::{
@@ -38,7 +38,7 @@ const BASE85: &[u8; 85] =
 const BINARY_LINE_BYTES: usize = 52;
 
 pub struct Patch<'a> {
-    pair: &'a Pair<'a>,
+    pair: &'a DiskPair<'a>,
     /// How many bytes to cut from the start of each path.
     prefix: usize,
     deadline: Instant,
@@ -52,7 +52,7 @@ struct Blob {
 }
 
 impl<'a> Patch<'a> {
-    pub fn new(pair: &'a Pair<'a>, prefix: usize) -> Self {
+    pub fn new(pair: &'a DiskPair<'a>, prefix: usize) -> Self {
         Self { pair, prefix, deadline: Instant::now() + MATCHING_TIME, text: Vec::new() }
     }
 

@@ -6,7 +6,7 @@ use super::{
     Scope, is_directory,
     limits::{LISTING_BYTES, PATH_BYTES},
     listing::{Listing, Numbers},
-    pair::{Pair, same_attributes},
+    pair::{DiskPair, same_attributes},
 };
 use crate::{
     Error, Result,
@@ -25,7 +25,7 @@ pub struct Change {
 }
 
 pub struct Walk<'a> {
-    pair: &'a Pair<'a>,
+    pair: &'a DiskPair<'a>,
     files: [&'a Files; 2],
     scope: &'a Scope,
     /// An inode number that is not in this set stands for the same file, or the same whole tree, on
@@ -52,7 +52,7 @@ struct Directory {
 
 impl<'a> Walk<'a> {
     pub fn new(
-        pair: &'a Pair<'a>,
+        pair: &'a DiskPair<'a>,
         files: [&'a Files; 2],
         scope: &'a Scope,
         affected: Option<HashSet<u32>>,

@@ -140,7 +140,7 @@ pub enum Admission<T> {
 }
 
 /// What the uploader does next.
-pub enum Work {
+pub enum UploadTask {
     Steps { captures: Vec<CaptureUpload>, steps: Vec<Step> },
     Operation(CaptureUpload, OperationUpload),
 }
@@ -458,7 +458,7 @@ impl Queue {
 
     /// The scheduler keeps a snapshot that no step names only while it is the head. So a capture is
     /// committed no sooner than the steps that began before it, which may name the one before.
-    pub fn next_work(&mut self) -> Option<Work> {
+    pub fn next_work(&mut self) -> Option<UploadTask> {
         for queued in self.steps.values_mut() {
             queued.is_confirmed |= queued.admitted_at.elapsed() >= CONFIRM_WITHIN;
         }
@@ -466,7 +466,7 @@ impl Queue {
             && let Some(first) = self.captures.front_mut()
             && let Some(operation) = first.operation.take()
         {
-            return Some(Work::Operation(first.upload.clone(), operation));
+            return Some(UploadTask::Operation(first.upload.clone(), operation));
         }
 
         let unconfirmed = self.steps.values().find(|it| !it.is_confirmed).map(|it| it.admitted);
@@ -487,7 +487,7 @@ impl Queue {
                 steps.push(step);
             }
         }
-        is_urgent.then_some(Work::Steps { captures, steps })
+        is_urgent.then_some(UploadTask::Steps { captures, steps })
     }
 
     /// What the scheduler may be told of a step, along with the first `batched` captures.

@@ -14,7 +14,7 @@ use tokio::{
 
 use super::{
     TICK, Timeline,
-    queue::{CaptureUpload, OperationUpload, Work},
+    queue::{CaptureUpload, OperationUpload, UploadTask},
 };
 use crate::{
     error::explain,
@@ -104,10 +104,10 @@ impl Uploader<'_> {
             }
         };
         match work {
-            Work::Steps { captures, steps } => {
+            UploadTask::Steps { captures, steps } => {
                 self.commit_steps(&assignment, captures, steps).await
             }
-            Work::Operation(capture, operation) => {
+            UploadTask::Operation(capture, operation) => {
                 self.commit_operation(&assignment, capture, operation).await
             }
         }
@@ -229,7 +229,7 @@ impl Uploader<'_> {
     }
 }
 
-async fn next_work(timeline: &Timeline) -> Work {
+async fn next_work(timeline: &Timeline) -> UploadTask {
     loop {
         let changed = timeline.changed.notified();
         let needs_ticks = {
