@@ -3,11 +3,7 @@
 
 use std::net::Ipv4Addr;
 
-#[allow(clippy::all, clippy::pedantic)]
-mod generated {
-    tonic::include_proto!("coppice.agent.v1");
-}
-pub use generated::*;
+pub use crate::generated::agent::v1::*;
 
 /// The value of [`StatusReply::protocol`] in this build's agent. The oldest that was released, and
 /// so can be in a snapshot, is 2.

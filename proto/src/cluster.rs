@@ -2,13 +2,8 @@
 
 use std::fmt;
 
+pub use crate::generated::cluster::v1::*;
 use crate::{Code, Error};
-
-#[allow(clippy::all, clippy::pedantic)]
-mod generated {
-    tonic::include_proto!("coppice.cluster.v1");
-}
-pub use generated::*;
 
 /// The built-in template that runs a Jupyter kernel for E2B's clients.
 pub const INTERPRETER_TEMPLATE: &str = "code-interpreter-v1";

@@ -1,21 +1,6 @@
 //! The services that read stored images with no VM.
 
-/// The generated code names other packages' messages by paths that mirror the packages' names.
-#[allow(clippy::all, clippy::pedantic)]
-mod generated {
-    mod agent {
-        pub use crate::agent as v1;
-    }
-    mod cluster {
-        pub use crate::cluster as v1;
-    }
-    pub mod disks {
-        pub mod v1 {
-            tonic::include_proto!("coppice.disks.v1");
-        }
-    }
-}
-pub use generated::disks::v1::*;
+pub use crate::generated::disks::v1::*;
 
 /// A `DiskReader` answer has this in its metadata if a disk's journal could not be replayed whole.
 pub const MAY_BE_BEHIND: &str = "coppice-may-be-behind";
