@@ -1,6 +1,7 @@
-//! Tenants and their keys. All of it needs an admin key.
+//! Tenants, with their quotas, defaults and maxima. A method that names or lists tenants needs an
+//! admin key.
 
-use coppice_proto::api::{CreateKey, Key, NewKey, Page, SetQuota, Tenant};
+use coppice_proto::api::{Page, SetDefaults, SetMaxima, SetQuota, Tenant};
 use reqwest::Method;
 
 use crate::{Client, Result};
@@ -14,25 +15,32 @@ impl Client {
         self.get(&["cluster", "tenants", name])?.send_json().await
     }
 
-    /// Makes the tenant, or replaces its quota and defaults. To change only some of them, start
-    /// from `SetQuota::from(tenant)`.
+    /// Makes the tenant, or replaces its quota and `checkpoint_s`. To change only some of them,
+    /// start from `SetQuota::from(tenant)`.
     pub async fn set_tenant(&self, name: &str, quota: &SetQuota) -> Result<Tenant> {
         self.request(Method::PUT, &["cluster", "tenants", name])?.json(quota).send_json().await
     }
 
-    /// The answer is the only place that the secret is ever shown.
-    pub async fn create_key(&self, request: &CreateKey) -> Result<NewKey> {
-        self.post(&["cluster", "keys"])?.json(request).send_json().await
+    /// The tenant that the client's key belongs to.
+    pub async fn own_tenant(&self) -> Result<Tenant> {
+        self.get(&["tenant"])?.send_json().await
     }
 
-    /// One tenant's keys, or everyone's.
-    pub async fn keys(&self, tenant: Option<&str>) -> Result<Vec<Key>> {
-        let request = self.get(&["cluster", "keys"])?.query(&[("tenant", tenant)]);
-        Ok(request.send_json::<Page<_>>().await?.items)
+    /// Replaces the defaults of the key's own tenant. To change only some of them, start from
+    /// `SetDefaults::from(tenant.defaults)`.
+    pub async fn set_own_defaults(&self, defaults: &SetDefaults) -> Result<Tenant> {
+        self.request(Method::PUT, &["tenant", "defaults"])?.json(defaults).send_json().await
     }
 
-    /// Also ends the tokens and URLs that the key obtained, and all that is open under any of them.
-    pub async fn revoke_key(&self, id: &str) -> Result<()> {
-        self.request(Method::DELETE, &["cluster", "keys", id])?.send().await
+    /// As [`Self::set_own_defaults`], for any tenant.
+    pub async fn set_defaults(&self, tenant: &str, defaults: &SetDefaults) -> Result<Tenant> {
+        let path = ["cluster", "tenants", tenant, "defaults"];
+        self.request(Method::PUT, &path)?.json(defaults).send_json().await
+    }
+
+    /// Replaces a tenant's maxima. The timers of its sandboxes are shortened to fit.
+    pub async fn set_maxima(&self, tenant: &str, maxima: &SetMaxima) -> Result<Tenant> {
+        let path = ["cluster", "tenants", tenant, "maxima"];
+        self.request(Method::PUT, &path)?.json(maxima).send_json().await
     }
 }

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, anyhow};
 use clap::Args;
 use coppice_client::{
     Client, Code, Error,
-    api::{RunCommand, SandboxFilter},
+    api::{CreateSandbox, RunCommand, Sandbox, SandboxFilter},
 };
 
 use super::{
@@ -138,9 +138,9 @@ impl Run {
             request.label(RUN_LABEL, &mark).idle_suspend_s(ABANDONED_S).retain_s(ABANDONED_S);
         let marked = SandboxFilter::default().label(RUN_LABEL, mark);
 
-        let mut creating = pin!(create(client, &request));
+        let mut creating = pin!(create_within_maxima(client, &request));
         let sandbox = match interrupts.race(&mut creating).await {
-            Ok(Ok(sandbox)) => sandbox.id,
+            Ok(Ok(sandbox)) => sandbox,
             Ok(Err(error @ (Error::Connect(_) | Error::Invalid(_)))) => return Err(error.into()),
             Ok(Err(error)) => {
                 // The create's failure is the one to report.
@@ -155,13 +155,26 @@ impl Run {
                 return Ok(signaled(signal).into());
             }
         };
-        let status = attach(client, &sandbox, &self.invocation.into(), &mut interrupts).await;
-        clean_up(client.delete_sandbox(&sandbox), &mut interrupts).await;
-        if let Some(Some(seconds)) = request.history_s {
+        let status = attach(client, &sandbox.id, &self.invocation.into(), &mut interrupts).await;
+        clean_up(client.delete_sandbox(&sandbox.id), &mut interrupts).await;
+        if let Sandbox { id, history_s: Some(seconds), .. } = sandbox {
             let time = humantime::format_duration(Duration::from_secs(seconds.into()));
-            output::note(format_args!("its history and disk are kept for {time}, as {sandbox}"));
+            output::note(format_args!("its history and disk are kept for {time}, as {id}"));
         }
         Ok(status?.into())
+    }
+}
+
+/// The user did not choose `retain_s`, so a tenant's maximum below it must not fail the `run`. A
+/// request that leaves it out gets that maximum, and one with any other fault is refused again.
+async fn create_within_maxima(client: &Client, request: &CreateSandbox) -> Result<Sandbox, Error> {
+    match create(client, request).await {
+        Err(error) if error.code() == Some(Code::InvalidRequest) => {
+            let mut request = request.clone();
+            request.retain_s = None;
+            create(client, &request).await
+        }
+        created => created,
     }
 }
 

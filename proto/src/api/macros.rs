@@ -166,7 +166,7 @@ macro_rules! with_lifetime {
                     failover: request.failover,
                     timeline: request.timeline.map(seconds),
                     history_s: request.history_s.map(seconds),
-                    drop_memory_on_ttl: false,
+                    ..Self::default()
                 }
             }
         }

@@ -1,13 +1,13 @@
 //! The lifecycle calls: create, update, delete, pause, suspend, resume and wake. Each plans a
 //! command here, and `ledger::lifecycle` applies it.
 
-use std::{num::NonZero, sync::Arc, time::Duration};
+use std::{future::ready, num::NonZero, sync::Arc, time::Duration};
 
 use coppice_proto::{
     Call, Code, Result, SandboxId,
     cluster::{
         BASE_TEMPLATE, CreateRequest, LifetimeChange, ListSandboxesRequest, MapChange, ReasonCode,
-        ResumeRequest, Route, SandboxFilter, State, UpdateRequest, create_request,
+        ResumeRequest, Route, SandboxFilter, Size, State, UpdateRequest, create_request,
     },
 };
 use futures::{StreamExt, TryStreamExt, stream};
@@ -18,6 +18,7 @@ use super::{
     fleet::{Fleet, placement::Requirements},
     proposer::{Attempt, Plan, Proposer},
     queries::Queries,
+    settings::{default_outbound, with_defaults},
     templates::{
         prepare::{Preparation, TemplatePreparer},
         version::Version,
@@ -80,6 +81,7 @@ impl Sandboxes {
     }
 
     pub async fn create(&self, call: &Call, request: &CreateRequest) -> Result<Route> {
+        let request = &self.cx.replica.read_local(|it| it.view(call)?.confine_create(request))?;
         loop {
             match self
                 .proposer
@@ -125,9 +127,9 @@ impl Sandboxes {
         call: &Call,
         request: &CreateRequest,
     ) -> Result<Plan<CreateBlocker>> {
-        if !ledger.tenants.contains(&call.tenant) {
+        let Some(tenant) = ledger.tenants.get(&call.tenant) else {
             return Err(Code::Unauthorized.because(format!("there is no tenant {:?}", call.tenant)));
-        }
+        };
         let sandbox = match request.id.as_str() {
             "" => SandboxId::random().into(),
             id if ledger.sandboxes.contains(id) => {
@@ -137,6 +139,7 @@ impl Sandboxes {
             id => return Err(Code::InvalidRequest.because(format!("{id:.80?} is no sandbox's id"))),
         };
         let place = |requirements: &Requirements| {
+            ledger.check_size(&call.tenant, Size::default(), requirements.size)?;
             ledger.check_quota(
                 &call.tenant,
                 Usage::default(),
@@ -144,14 +147,22 @@ impl Sandboxes {
             )?;
             self.fleet.placer(ledger).place(requirements)
         };
-        let mut settings = Settings::new(request, self.default_checkpoint_s(ledger, &call.tenant))?;
+        let checkpoint_s = tenant.checkpoint_s.map_or(self.cx.config.checkpoint_s, NonZero::new);
+        let defaults = tenant.defaults.unwrap_or_default();
+        ledger.check_lifetime(&call.tenant, request.lifetime)?;
+        let lifetime = Some(with_defaults(request.lifetime.unwrap_or_default(), &defaults));
+        let mut settings = Settings::new(request, checkpoint_s.map(NonZero::get))?;
+        settings.created_by = call.key_id();
         settings.note_token_key(ledger, &request.token_key);
-        if let Some(network) = request.network.clone() {
+        let names_no_policy = request.network.is_none() || request.network_is_implied;
+        if let Some(network) = defaults.network.filter(|_| names_no_policy) {
+            settings.outbound = Some(default_outbound(ledger, &call.tenant, network)?);
+        } else if let Some(network) = request.network.clone() {
             settings.outbound = Some(validate::outbound(ledger, &call.tenant, network)?);
         }
         let (size, worker, source) = match &request.source {
             Some(create_request::Source::Snapshot(id_or_name)) => {
-                let snapshot = ledger.snapshot(&call.tenant, id_or_name)?;
+                let snapshot = ledger.view(call)?.snapshot(id_or_name)?;
                 let size = validate::resize(snapshot.size(), request.size, request.disk_only)?;
                 let id = snapshot.info.id;
                 let (class, source) = match snapshot.info.class {
@@ -164,7 +175,7 @@ impl Sandboxes {
                     }
                 };
                 settings.env = snapshot.env;
-                settings.extend(&request.labels, &request.env, request.lifetime)?;
+                settings.extend(&request.labels, &request.env, lifetime)?;
                 let requirements = Requirements {
                     is_new: true,
                     cached_on: snapshot.worker.as_deref(),
@@ -179,7 +190,7 @@ impl Sandboxes {
                 };
                 let version = Version::find(ledger, &call.tenant, template)?;
                 let (template, size) = (&version.name, version.size(request.size)?);
-                settings.extend(&request.labels, &request.env, request.lifetime)?;
+                settings.extend(&request.labels, &request.env, lifetime)?;
                 let pool = Some(pool_key(template, size));
                 let worker = place(&Requirements {
                     is_new: true,
@@ -202,12 +213,13 @@ impl Sandboxes {
     pub async fn update(&self, call: &Call, request: &UpdateRequest) -> Result<Route> {
         let plan = |ledger: &Ledger| {
             let sandbox = match changes_only_history_s(request) {
-                true => ledger.sandbox_with_history(&call.tenant, &request.sandbox)?,
-                false => ledger.live_sandbox(&call.tenant, &request.sandbox)?,
+                true => ledger.view(call)?.sandbox_with_history(&request.sandbox)?,
+                false => ledger.view(call)?.live_sandbox(&request.sandbox)?,
             };
             let host = sandbox.worker().and_then(|worker| ledger.hosts.get(worker));
             let Sandbox { id, version, mut settings, .. } = sandbox;
             let had_history = settings.lifetime.history_s.is_some();
+            ledger.check_lifetime(&call.tenant, request.lifetime)?;
             settings.patch(request)?;
             if !had_history {
                 validate::room_for_history(ledger, &call.tenant, &settings)?;
@@ -249,7 +261,10 @@ impl Sandboxes {
             request.cursor = Some(cursor);
         }
         let deletes = stream::iter(ids).map(|id| self.commit_delete(&call, id));
-        let routes: Vec<_> = deletes.buffered(MAX_CONCURRENT_DELETES).try_collect().await?;
+        // A sandbox may have left the key's reach since it was listed.
+        let is_gone = |it: &Result<Route>| it.as_ref().is_err_and(|it| it.code == Code::NotFound);
+        let deletes = deletes.buffered(MAX_CONCURRENT_DELETES).filter(|it| ready(!is_gone(it)));
+        let routes: Vec<_> = deletes.try_collect().await?;
         let deadline = Instant::now() + LAST_DISK_WAIT;
         Ok(stream::iter(routes).then(|it| self.settle_delete(it, deadline)).collect().await)
     }
@@ -281,7 +296,7 @@ impl Sandboxes {
 
     async fn commit_delete(&self, call: &Call, id_or_name: String) -> Result<Route> {
         let plan =
-            |ledger: &Ledger| Ok(Command::Delete(ledger.sandbox(&call.tenant, &id_or_name)?.id));
+            |ledger: &Ledger| Ok(Command::Delete(ledger.view(call)?.sandbox(&id_or_name)?.id));
         self.proposer.propose_now(call, plan).await?.into_route()
     }
 
@@ -382,7 +397,7 @@ impl Sandboxes {
         // itself.
         let call = Call { idempotency: None, ..call.clone() };
         let id =
-            self.cx.replica.read(|ledger| ledger.sandbox(&call.tenant, id_or_name)).await??.id();
+            self.cx.replica.read(|ledger| ledger.view(&call)?.sandbox(id_or_name)).await??.id();
         let changes = self.cx.replica.feed.subscribe(Topic::Sandbox(id.clone()));
         loop {
             let read = |ledger: &Ledger| {
@@ -407,12 +422,6 @@ impl Sandboxes {
             }
             changes.next().await;
         }
-    }
-
-    /// The `checkpoint_s` of a tenant's sandboxes that do not choose one.
-    fn default_checkpoint_s(&self, ledger: &Ledger, tenant: &str) -> Option<u32> {
-        let own = ledger.tenants.get(tenant).and_then(|tenant| tenant.checkpoint_s);
-        own.map_or(self.cx.config.checkpoint_s, NonZero::new).map(NonZero::get)
     }
 }
 

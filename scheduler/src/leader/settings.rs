@@ -1,13 +1,19 @@
 //! A sandbox's settings, from a create, a branch or a patch.
 
 use coppice_proto::{
-    Result,
-    cluster::{CreateRequest, Exposure, Lifetime, LifetimeChange, MapChange, UpdateRequest},
+    Error, Result,
+    cluster::{
+        CreateRequest, Defaults, Exposure, Lifetime, LifetimeChange, MapChange, Network,
+        UpdateRequest, lifetime_change::Seconds,
+    },
     limits,
 };
 
-use super::validate::{Map, env, invalid, labels, name, seconds, within};
-use crate::{ledger::Ledger, stored::Settings};
+use super::validate::{Map, env, invalid, labels, name, outbound, seconds, within};
+use crate::{
+    ledger::Ledger,
+    stored::{OutboundPolicy, Settings},
+};
 
 const HOST_MASK_BYTES: usize = 300;
 /// This is limited because a gateway tries each key when it checks a signed URL.
@@ -90,6 +96,32 @@ impl Settings {
         seconds("retain_s", self.lifetime.retain_s)?;
         seconds("checkpoint_s", self.lifetime.checkpoint_s)
     }
+}
+
+/// Fills in what a create's client left out from its tenant's defaults.
+pub fn with_defaults(asked: LifetimeChange, defaults: &Defaults) -> LifetimeChange {
+    fn choose<T: Copy>(asked: Option<T>, is_implied: bool, default: Option<T>) -> Option<T> {
+        if is_implied { default.or(asked) } else { asked.or(default) }
+    }
+    let given = |value: Option<u32>| value.map(|_| Seconds { value });
+    LifetimeChange {
+        ttl_s: choose(asked.ttl_s, asked.ttl_is_implied, given(defaults.ttl_s)),
+        suspend_on_ttl: asked.suspend_on_ttl.or(defaults.suspend_on_ttl),
+        idle_suspend_s: asked.idle_suspend_s.or(given(defaults.idle_suspend_s)),
+        auto_resume: choose(asked.auto_resume, asked.auto_resume_is_implied, defaults.auto_resume),
+        retain_s: asked.retain_s.or(given(defaults.retain_s)),
+        timeline: asked.timeline.or(given(defaults.timeline)),
+        history_s: asked.history_s.or(given(defaults.history_s)),
+        ..asked
+    }
+}
+
+/// The policy of a new sandbox whose client named none. A secret that it uses may have been deleted
+/// since it was set, so the error says where the policy came from.
+pub fn default_outbound(ledger: &Ledger, tenant: &str, network: Network) -> Result<OutboundPolicy> {
+    outbound(ledger, tenant, network).map_err(|Error { code, message }| {
+        code.because(format!("the default policy of tenant {tenant} cannot be used: {message}"))
+    })
 }
 
 fn exposure(Exposure { host_mask, tls_ports, .. }: &Exposure) -> Result<()> {

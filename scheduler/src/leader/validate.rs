@@ -255,6 +255,7 @@ pub fn report(report: &mut SandboxReport) -> Result<()> {
             | Payload::StandbyEnded(_)
             | Payload::Rebased(_)
             | Payload::Enforced(_)
+            | Payload::IdleTime(_)
             | Payload::Confirmed(_)
             | Payload::CheckpointDue(_),
         )

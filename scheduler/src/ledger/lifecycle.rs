@@ -9,7 +9,7 @@
 
 use coppice_proto::{
     Code, Epoch, Error,
-    cluster::{Empty, Images, Lifetime, Size, State},
+    cluster::{Empty, Images, Lifetime, Maxima, Size, State},
 };
 
 use super::{ApplyResult, Refusal, Transaction, Usage, query::class};
@@ -74,6 +74,12 @@ impl Transaction<'_> {
             sandbox.settings.lifetime.idle_suspend_s != update.settings.lifetime.idle_suspend_s;
         let Lifetime { failover, checkpoint_s, timeline, .. } = update.settings.lifetime;
         sandbox.settings = update.settings;
+        let maxima = self.ledger.maxima(&self.tenant);
+        if update.restart_ttl {
+            sandbox.settings.cap(Maxima { ttl_s: maxima.ttl_s, ..Maxima::default() });
+        }
+        // The sandbox may not have been checked against new maxima yet.
+        sandbox.shorten_timers(maxima, self.now_ms);
         if let Some(placement) = sandbox.placement_mut() {
             placement.idle &= !idle_changed;
             if checkpoint_s.is_none() {
@@ -213,8 +219,9 @@ impl Transaction<'_> {
         &mut self,
         sandbox: Sandbox,
         id: String,
-        settings: Settings,
+        mut settings: Settings,
     ) -> Sandbox {
+        settings.cap(self.ledger.maxima(&sandbox.tenant));
         let serial = self.next_serial();
         let base_disk = self.ledger.has_format_4().then(|| sandbox.head.disk.clone());
         let created_ms = self.now_ms;
@@ -246,8 +253,17 @@ impl Transaction<'_> {
         let host = self.ledger.hosts.get(&worker).filter(|_| origin.machine.is_none());
         let booted_in = host.and_then(|host| host.worker.info.class.clone());
         let step_upload = sandbox.settings.lifetime.timeline.map(|_| String::new());
-        let placement =
-            Placement { worker, size, origin, operation, step_upload, ..Placement::default() };
+        let since_ms = sandbox.placement().map_or(Some(self.now_ms), |it| it.since_ms);
+        let since_ms = since_ms.filter(|_| self.ledger.has_format_4());
+        let placement = Placement {
+            worker,
+            size,
+            origin,
+            operation,
+            step_upload,
+            since_ms,
+            ..Placement::default()
+        };
         let placement =
             Placement { failover_since, booted_in, standby, template_memory, ..placement };
         sandbox.phase = Some(Phase::Placed(placement));

@@ -94,9 +94,9 @@ pub async fn create(
     AuthedJson(caller, mut body): AuthedJson<NewSandbox>,
 ) -> ApiResult<(StatusCode, Audited, Json<Value>)> {
     let is_current = route.as_str().starts_with("/v2/");
-    body.timeout.get_or_insert(if is_current { TIMEOUT_S } else { SHORT_TIMEOUT_S });
+    let timeout = ttl(body.timeout, if is_current { TIMEOUT_S } else { SHORT_TIMEOUT_S });
     let source = std::mem::take(&mut body.template);
-    let request = CreateRequest { token_key: caller.key()?.id.clone(), ..body.translate()? };
+    let request = CreateRequest { token_key: caller.key()?.id.clone(), ..body.translate(timeout)? };
     let sandbox = from_source(&services, &caller, &source, request).await?;
     let handle = views::connection_info(&services, &caller, &domain, &sandbox).await?;
     Ok((StatusCode::CREATED, AuditDetails::affected([&sandbox.id]), Json(handle)))
@@ -122,14 +122,16 @@ async fn from_source(
     services.sandboxes.create(caller, CreateRequest { source, disk_only, ..request }).await
 }
 
-/// A timeout of zero becomes the shortest possible TTL.
-pub fn ttl(timeout: u32) -> Option<Seconds> {
-    Some(Seconds { value: Some(timeout.max(1)) })
+/// The change that sets a client's timeout, or the route's default if it gave none. A timeout of zero
+/// becomes the shortest possible TTL.
+pub fn ttl(timeout: Option<u32>, default_s: u32) -> LifetimeChange {
+    let ttl_s = Some(Seconds { value: Some(timeout.unwrap_or(default_s).max(1)) });
+    LifetimeChange { ttl_s, ttl_is_implied: timeout.is_none(), ..LifetimeChange::default() }
 }
 
 impl NewSandbox {
     /// Leaves the source for the caller to set.
-    fn translate(self) -> Result<CreateRequest> {
+    fn translate(self, timeout: LifetimeChange) -> Result<CreateRequest> {
         if self.mcp.is_some() {
             // The prefix is the one that clients themselves use when a template has no MCP gateway.
             return Err(invalid(format!(
@@ -139,13 +141,14 @@ impl NewSandbox {
         }
         refuse_if(self.volume_mounts.is_some_and(|it| !it.is_empty()), "volumes (`volumeMounts`)")?;
         refuse_if(self.iam.is_some_and(|it| !it.tokens.is_empty()), "identity tokens (`iam`)")?;
+        let drop_memory_on_ttl = self.auto_pause_memory == Some(false);
         let lifetime = LifetimeChange {
-            ttl_s: self.timeout.and_then(ttl),
-            suspend_on_ttl: Some(self.auto_pause == Some(true)),
-            drop_memory_on_ttl: self.auto_pause_memory == Some(false),
+            suspend_on_ttl: self.auto_pause.or(drop_memory_on_ttl.then_some(false)),
+            drop_memory_on_ttl,
+            auto_resume_is_implied: self.auto_resume.is_none(),
             auto_resume: Some(self.auto_resume.is_some_and(|it| it.enabled)),
-            retain_s: Some(Seconds { value: self.paused_retention_seconds }),
-            ..LifetimeChange::default()
+            retain_s: self.paused_retention_seconds.map(|it| Seconds { value: Some(it) }),
+            ..timeout
         };
         if lifetime.drop_memory_on_ttl && lifetime.auto_resume == Some(true) {
             return Err(invalid(
@@ -154,6 +157,10 @@ impl NewSandbox {
         }
         let (exposure, mut egress) = self.network.unwrap_or_default().split()?;
         egress.allow_internet_access = self.allow_internet_access;
+        // `allow_internet_access: true` is E2B's default, so that alone names no policy.
+        let network_is_implied = egress.allow_internet_access != Some(false)
+            && [&egress.allow_out, &egress.deny_out].into_iter().flatten().all(Vec::is_empty)
+            && egress.rules.as_ref().is_none_or(Rules::is_empty);
         Ok(CreateRequest {
             size: Some(SizeChoice {
                 vcpus: self.cpu_count,
@@ -164,6 +171,7 @@ impl NewSandbox {
             labels: self.metadata.unwrap_or_default(),
             lifetime: Some(lifetime),
             network: Some(egress.compile()?),
+            network_is_implied,
             exposure: Some(exposure),
             ..CreateRequest::default()
         })

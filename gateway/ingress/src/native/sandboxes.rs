@@ -49,6 +49,7 @@ impl FromQuery for SandboxFilter {
 /// Create a sandbox
 #[utoipa::path(
     post, path = "/v1/sandboxes", tag = "sandboxes", request_body = CreateSandbox,
+    security(("key" = ["manage"])),
     responses((status = 201, description = "The sandbox is ready for commands.", body = Sandbox)),
 )]
 async fn create_sandbox(
@@ -95,6 +96,7 @@ fn create_request(body: CreateSandbox) -> Result<CreateRequest> {
         ("limit" = Option<u32>, Query),
         ("cursor" = Option<String>, Query),
     ),
+    security(("key" = ["read"])),
     responses((status = 200, description = "Oldest first.", body = Page<Sandbox>)),
 )]
 async fn list_sandboxes(
@@ -120,6 +122,7 @@ async fn list_sandboxes(
         ("state" = Option<String>, Query, description = "Only those in this state."),
         ("label" = Option<Vec<String>>, Query),
     ),
+    security(("key" = ["manage"])),
     responses((status = 200, description = "Those that were deleted.", body = Page<Sandbox>)),
 )]
 async fn delete_sandboxes(
@@ -140,6 +143,7 @@ async fn delete_sandboxes(
 /// id for an hour, or for its `history_s` if that is longer.
 #[utoipa::path(
     get, path = "/v1/sandboxes/{sandbox}", tag = "sandboxes", params(("sandbox" = String, Path)),
+    security(("key" = ["read"])),
     responses((status = 200, description = "Its record.", body = Sandbox)),
 )]
 async fn get_sandbox(
@@ -154,6 +158,7 @@ async fn get_sandbox(
 #[utoipa::path(
     patch, path = "/v1/sandboxes/{sandbox}", tag = "sandboxes", params(("sandbox" = String, Path)),
     request_body = UpdateSandbox,
+    security(("key" = ["manage"])),
     responses((status = 200, description = "It is changed.", body = Sandbox)),
 )]
 async fn update_sandbox(
@@ -180,6 +185,7 @@ async fn update_sandbox(
 /// The snapshots that a user took of it stay.
 #[utoipa::path(
     delete, path = "/v1/sandboxes/{sandbox}", tag = "sandboxes", params(("sandbox" = String, Path)),
+    security(("key" = ["manage"])),
     responses((status = 204, description = "It is deleted.")),
 )]
 async fn delete_sandbox(
@@ -197,6 +203,7 @@ async fn delete_sandbox(
 #[utoipa::path(
     post, path = "/v1/sandboxes/{sandbox}/pause", tag = "sandboxes",
     params(("sandbox" = String, Path)),
+    security(("key" = ["manage"])),
     responses((status = 200, description = "It is paused.", body = Sandbox)),
 )]
 async fn pause(
@@ -211,6 +218,7 @@ async fn pause(
 #[utoipa::path(
     post, path = "/v1/sandboxes/{sandbox}/suspend", tag = "sandboxes",
     params(("sandbox" = String, Path)),
+    security(("key" = ["manage"])),
     responses((status = 200, description = "It is suspended, and durable.", body = Sandbox)),
 )]
 async fn suspend(
@@ -226,6 +234,7 @@ async fn suspend(
 #[utoipa::path(
     post, path = "/v1/sandboxes/{sandbox}/resume", tag = "sandboxes",
     params(("sandbox" = String, Path)), request_body = ResumeSandbox,
+    security(("key" = ["manage"])),
     responses((status = 200, description = "It is running.", body = Sandbox)),
 )]
 async fn resume(
@@ -247,6 +256,7 @@ async fn resume(
 #[utoipa::path(
     post, path = "/v1/sandboxes/{sandbox}/rollback", tag = "sandboxes",
     params(("sandbox" = String, Path)), request_body = RollbackSandbox,
+    security(("key" = ["manage"])),
     responses((status = 200, description = "It runs, in a new generation.", body = Sandbox)),
 )]
 async fn rollback(
@@ -266,6 +276,7 @@ async fn rollback(
 #[utoipa::path(
     post, path = "/v1/sandboxes/{sandbox}/branch", tag = "sandboxes",
     params(("sandbox" = String, Path)), request_body = BranchSandbox,
+    security(("key" = ["manage"])),
     responses((status = 201, description = "The copies take commands.", body = Branches)),
 )]
 async fn branch(
@@ -295,6 +306,7 @@ async fn branch(
 #[utoipa::path(
     post, path = "/v1/sandboxes/{sandbox}/tokens/revoke", tag = "sandboxes",
     params(("sandbox" = String, Path)),
+    security(("key" = ["manage"])),
     responses((status = 204, description = "The tokens are revoked. New ones can be issued.")),
 )]
 async fn revoke_tokens(

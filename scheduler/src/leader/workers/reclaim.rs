@@ -33,7 +33,9 @@ impl Reclaimer {
         if sandbox.operation().is_some_and(Operation::is_create) {
             return Bytes::new();
         }
-        let tenant = ledger.tenants.get(&sandbox.tenant).unwrap_or_default();
+        let mut tenant = ledger.tenants.get(&sandbox.tenant).unwrap_or_default();
+        // A default policy can be large, and can hold credentials that this sandbox does not use.
+        tenant.defaults = None;
         let mut sandbox = sandbox.clone();
         if let Some(Phase::Placed(placement)) = &mut sandbox.phase {
             // It may be collected long before a reclaim, and an unreadable root stops collection.
