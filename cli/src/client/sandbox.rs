@@ -1,10 +1,12 @@
 //! Commands on sandboxes that exist.
 
+use std::time::SystemTime;
+
 use anyhow::{Result, ensure};
 use clap::{ArgGroup, Args};
 use coppice_client::{
     Client, Error,
-    api::{BranchSandbox, ResumeSandbox, UpdateSandbox},
+    api::{BranchSandbox, OnTtl, Reason, ResumeSandbox, Sandbox, SandboxState, UpdateSandbox},
 };
 
 use super::network::Policy;
@@ -14,6 +16,9 @@ use crate::{
     output::{self, Format, or_dash},
     progress, units,
 };
+
+/// The most of a failure's message that `ls` shows. `get` shows all of it.
+const REASON_BYTES: usize = 80;
 
 #[derive(Args)]
 pub struct List {
@@ -26,7 +31,10 @@ pub struct List {
 impl List {
     pub async fn run(self, client: &Client) -> Result<()> {
         let sandboxes = client.sandboxes(&self.filter.into()).await?;
-        let header = ["ID", "NAME", "STATE", "TEMPLATE", "VCPUS", "MEMORY", "AGE", "LABELS"];
+        let header = [
+            "ID", "NAME", "STATE", "TEMPLATE", "VCPUS", "MEMORY", "AGE", "IDLE", "EXPIRES",
+            "LABELS", "REASON",
+        ];
         self.format.table(&sandboxes, header, |sandbox| {
             [
                 sandbox.id.clone(),
@@ -39,10 +47,41 @@ impl List {
                 sandbox.vcpus.to_string(),
                 units::show_mebibytes(sandbox.memory_mib),
                 units::show_age(sandbox.created_at),
-                units::show_pairs(&sandbox.labels),
+                or_dash(sandbox.idle_since.map(units::show_age)),
+                or_dash(expiry(sandbox, SystemTime::now())),
+                or_dash(Some(units::show_pairs(&sandbox.labels)).filter(|it| !it.is_empty())),
+                or_dash(reason(sandbox)),
             ]
         })
     }
+}
+
+/// What the sandbox's timers will do to it next, and when.
+fn expiry(sandbox: &Sandbox, now: SystemTime) -> Option<String> {
+    let on_ttl = match sandbox.on_ttl {
+        OnTtl::Delete => "delete",
+        OnTtl::Suspend => "suspend",
+    };
+    let timers = [
+        (on_ttl, sandbox.expires_at),
+        ("delete", sandbox.retained_until),
+        ("drop history", sandbox.history_until),
+    ];
+    let (action, at) = timers.into_iter().find_map(|(action, at)| Some((action, at?)))?;
+    let left = SystemTime::from(at).duration_since(now).unwrap_or_default();
+    Some(format!("{action} in {}", units::show_span(left)))
+}
+
+/// The reason's code, and for a failure the start of its message, which may go on to quote a console.
+fn reason(sandbox: &Sandbox) -> Option<String> {
+    let Reason { code, message, .. } = sandbox.reason.as_ref()?;
+    if sandbox.state != SandboxState::Failed {
+        return Some(code.clone());
+    }
+    let first_line = message.lines().next().unwrap_or_default();
+    let shown = &first_line[..first_line.floor_char_boundary(REASON_BYTES)];
+    let cut = if shown == message { "" } else { "…" };
+    Some(format!("{code}: {shown}{cut}"))
 }
 
 #[derive(Args)]
@@ -207,5 +246,41 @@ impl Branch {
         };
         let copies = progress::during("branching", client.branch(sandbox, &request)).await?;
         copies.items.iter().try_for_each(|sandbox| output::line(&sandbox.id))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use coppice_client::api::Timestamp;
+    use coppice_proto::cluster::{self, Lifetime, State};
+
+    use super::*;
+
+    #[test]
+    fn a_list_says_what_the_next_timer_does_and_when() {
+        let now = Timestamp::from_unix_ms(60_000).into();
+        let shown = |record: cluster::Sandbox| expiry(&record.into(), now);
+        let expiring = cluster::Sandbox { expires_unix_ms: Some(360_000), ..Default::default() };
+        let lifetime = Some(Lifetime { suspend_on_ttl: true, ..Lifetime::default() });
+        assert_eq!(shown(cluster::Sandbox::default()), None);
+        assert_eq!(shown(expiring.clone()).unwrap(), "delete in 5m");
+        assert_eq!(shown(cluster::Sandbox { lifetime, ..expiring }).unwrap(), "suspend in 5m");
+        let overdue =
+            cluster::Sandbox { lifetime, retained_until_unix_ms: Some(0), ..Default::default() };
+        assert_eq!(shown(overdue).unwrap(), "delete in 0s");
+    }
+
+    #[test]
+    fn a_list_shows_one_short_line_of_why_a_sandbox_failed() {
+        let shown = |state: State, message: &str| {
+            let why = Some(cluster::Reason::new("why", message));
+            let record =
+                cluster::Sandbox { state: state.into(), reason: why, ..Default::default() };
+            reason(&record.into()).unwrap()
+        };
+        assert_eq!(shown(State::Suspended, "it was idle"), "why");
+        assert_eq!(shown(State::Failed, "it panicked"), "why: it panicked");
+        assert_eq!(shown(State::Failed, "it panicked\nconsole"), "why: it panicked…");
+        assert_eq!(shown(State::Failed, &"€".repeat(99)), format!("why: {}…", "€".repeat(26)));
     }
 }

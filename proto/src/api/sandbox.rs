@@ -35,6 +35,12 @@ pub enum OnTtl {
     Suspend,
 }
 
+impl OnTtl {
+    pub(super) fn suspend_if(suspends: bool) -> Self {
+        if suspends { Self::Suspend } else { Self::Delete }
+    }
+}
+
 /// Why a sandbox is in its state, or why something failed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
@@ -99,7 +105,15 @@ pub struct Sandbox {
     /// How long its history and its last disk are kept after it is deleted.
     pub history_s: Option<u32>,
     pub created_at: Timestamp,
+    /// The id of the API key that made it. Null if an earlier release did.
+    pub created_by: Option<String>,
+    /// When `on_ttl` happens.
     pub expires_at: Option<Timestamp>,
+    /// For a suspended sandbox with `retain_s`, when it is deleted.
+    pub retained_until: Option<Timestamp>,
+    /// Since when nothing has used it. Null while it is in use, and for about 10 seconds after. For a
+    /// sandbox on a worker, only a get or a list has this.
+    pub idle_since: Option<Timestamp>,
     pub last_checkpoint_at: Option<Timestamp>,
     /// Set once several checkpoints in a row have failed, until a snapshot succeeds.
     pub checkpoint_error: Option<Reason>,
@@ -209,7 +223,7 @@ impl From<cluster::Sandbox> for Sandbox {
             all_ports_public: record.exposure.is_some_and(|exposure| exposure.public),
             rewrite_host: record.rewrite_host,
             ttl_s: lifetime.ttl_s,
-            on_ttl: if lifetime.suspend_on_ttl { OnTtl::Suspend } else { OnTtl::Delete },
+            on_ttl: OnTtl::suspend_if(lifetime.suspend_on_ttl),
             idle_suspend_s: lifetime.idle_suspend_s,
             auto_resume: lifetime.auto_resume,
             retain_s: lifetime.retain_s,
@@ -218,7 +232,10 @@ impl From<cluster::Sandbox> for Sandbox {
             timeline: lifetime.timeline,
             history_s: lifetime.history_s,
             created_at: Timestamp::from_unix_ms(record.created_unix_ms),
+            created_by: record.created_by,
             expires_at: record.expires_unix_ms.map(Timestamp::from_unix_ms),
+            retained_until: record.retained_until_unix_ms.map(Timestamp::from_unix_ms),
+            idle_since: record.idle_since_unix_ms.map(Timestamp::from_unix_ms),
             last_checkpoint_at: record.last_checkpoint_unix_ms.map(Timestamp::from_unix_ms),
             checkpoint_error: record.checkpoint_error.map(Into::into),
             last_recovery: record.last_recovery.map(Into::into),

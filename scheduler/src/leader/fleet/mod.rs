@@ -3,6 +3,7 @@
 
 pub mod capacity;
 pub mod demand;
+mod idle_times;
 pub mod leases;
 pub mod placement;
 pub mod presence;
@@ -12,7 +13,7 @@ use std::{sync::Arc, time::Duration};
 use coppice_proto::{
     Code, Result,
     cluster::{
-        Fate, Reason, Resources, WorkerChange, WorkerStatus, fate::Outcome,
+        Fate, Reason, Resources, Route, WorkerChange, WorkerStatus, fate::Outcome,
         worker_status::Condition,
     },
 };
@@ -21,6 +22,7 @@ use tokio::time::{Instant, sleep};
 
 use self::{
     capacity::CapacityTracker,
+    idle_times::IdleTimes,
     leases::Leases,
     placement::{Placer, reserved_disk_mib},
     presence::{Liveness, Presence},
@@ -44,6 +46,7 @@ pub struct Fleet {
     started: Instant,
     pub presence: Presence,
     pub leases: Leases,
+    pub idle_times: IdleTimes,
     /// Never held while waiting for the ledger's lock.
     pub capacity: Mutex<CapacityTracker>,
 }
@@ -59,12 +62,19 @@ impl Fleet {
             started: Instant::now(),
             presence: Presence::new(&known, heartbeat_interval(config), config.unreachable_after),
             leases: Leases::new(&known, config.lease, Duration::from_millis(longest_lease_ms)),
+            idle_times: IdleTimes::default(),
             capacity: Mutex::default(),
         }
     }
 
     pub fn placer<'a>(&'a self, ledger: &'a Ledger) -> Placer<'a> {
         Placer::new(self, ledger)
+    }
+
+    /// Adds to a route what is known of its sandbox beyond the ledger: how long it has been idle, and
+    /// whether its worker is unreachable.
+    pub fn annotate(&self, route: Route) -> Route {
+        self.presence.mark_if_unreachable(self.idle_times.add_to(route))
     }
 
     /// Refuses to start a sandbox from a restored backup until every worker has offered its VMs.
