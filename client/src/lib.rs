@@ -23,9 +23,11 @@ mod commands;
 mod diff;
 mod entries;
 mod error;
+mod event_log;
 mod events;
 mod files;
 mod fleet;
+mod keys;
 mod metrics;
 mod network;
 mod paging;
@@ -38,6 +40,8 @@ mod sse;
 mod templates;
 mod tenants;
 mod timeline;
+mod usage;
+mod webhooks;
 
 pub use coppice_proto::{Code, api};
 

@@ -34,7 +34,11 @@ impl Role {
             | "cluster.v1.Admin"
             | "cluster.v1.Members" => self != Self::Worker,
             "cluster.v1.Traffic"
+            | "cluster.v1.EventLog"
             | "cluster.v1.Timeline"
+            | "cluster.v1.Metering"
+            | "cluster.v1.TenantSettings"
+            | "cluster.v1.Webhooks"
             | "disks.v1.Disks"
             | "disks.v1.DiskReader"
             | "history.v1.History"

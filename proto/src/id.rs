@@ -93,6 +93,10 @@ id!(
     TenantId, "tn", "tenant"
 );
 id!(
+    /// Names a webhook.
+    WebhookId, "wh", "webhook"
+);
+id!(
     /// Ties a bucket and a worker's disk to one Raft group.
     ClusterId, "cl", "cluster"
 );

@@ -9,6 +9,7 @@ pub mod cluster;
 #[cfg(feature = "cluster")]
 pub mod disks;
 mod error;
+mod generated;
 #[cfg(feature = "cluster")]
 pub mod history;
 #[cfg(feature = "cluster")]
@@ -24,6 +25,8 @@ pub use call::{Call, Idempotency};
 pub use error::{Code, Error, Result};
 #[cfg(feature = "cluster")]
 pub use {
-    id::{BuildId, ClusterId, CommandId, Epoch, SandboxId, SnapshotId, TenantId, UploadId},
+    id::{
+        BuildId, ClusterId, CommandId, Epoch, SandboxId, SnapshotId, TenantId, UploadId, WebhookId,
+    },
     key::ApiKey,
 };

@@ -23,8 +23,18 @@ pub const ENV_BYTES: usize = 64 << 10;
 /// Public ports of one sandbox.
 pub const PUBLIC_PORTS: usize = 64;
 
-/// API keys of one tenant.
+/// API keys of one tenant, not counting the short-lived ones.
 pub const KEYS: usize = 1000;
+/// A key is short-lived if it is for one sandbox, and lasts at most this many seconds.
+pub const SHORT_LIVED_KEY_S: u32 = 86_400;
+/// Short-lived keys of one tenant, and the keys that descend from one of them.
+pub const SHORT_LIVED_KEYS: usize = 200_000;
+pub const SHORT_LIVED_DESCENDANTS: usize = 100;
+/// The ancestors of one key.
+pub const KEY_DEPTH: usize = 8;
+/// The names and values of the labels that limit one key.
+pub const KEY_LABEL_BYTES: usize = 1024;
+
 /// Warm pools in a cluster, and the VMs in one.
 pub const POOLS: usize = 64;
 pub const POOL_TARGET: RangeInclusive<u32> = 0..=10_000;
@@ -51,3 +61,8 @@ pub const COMMAND_LOG_BYTES: usize = 8 << 20;
 pub const SANDBOX_LOG_BYTES: usize = 24 << 20;
 /// Requests and streams open at once into one sandbox.
 pub const OPEN_CALLS: usize = 256;
+
+/// The items in a page of usage. It can hold every hour of the longest range.
+pub const USAGE_PAGE_ITEMS: u32 = 10_000;
+/// The measurements in one report of a worker's. Each takes a moment of the ledger's lock.
+pub const MEASUREMENTS_PER_REPORT: usize = 256;

@@ -26,6 +26,7 @@ pub mod internet;
 mod memory_cgroup;
 mod namespace;
 mod proxy;
+mod receiver;
 mod s3_server;
 mod server;
 mod settings;
@@ -38,6 +39,7 @@ pub use self::{
     memory_cgroup::{MemoryCgroup, limit_memory},
     namespace::Namespace,
     proxy::{Proxy, ProxyMode, Traffic},
+    receiver::Receiver,
     s3_server::S3Server,
     server::{Server, coppice},
     settings::Settings,

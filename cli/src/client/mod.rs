@@ -32,6 +32,8 @@ mod terminal;
 mod timeline;
 mod tree;
 mod unpack;
+mod usage;
+mod webhook;
 
 use std::{ffi::OsStr, process::ExitCode};
 
@@ -47,7 +49,7 @@ pub enum Command {
     Run(exec::Run),
     /// Create a sandbox and print its id
     Create(create::Create),
-    /// List sandboxes
+    /// List sandboxes, with how long each has been idle, when it expires and why it failed
     Ls(sandbox::List),
     /// Show a sandbox
     #[command(visible_alias = "inspect")]
@@ -108,15 +110,20 @@ pub enum Command {
     /// Build templates from images and Dockerfiles, and work with them
     #[command(subcommand)]
     Template(template::Command),
-    /// Stream your sandboxes' lifecycle events
+    /// Follow your sandboxes' lifecycle events, or list past ones
     Events(events::Events),
+    /// Sum what sandboxes have used, to bill from
+    Usage(usage::Usage),
+    /// Manage the webhooks that your sandboxes' events are sent to
+    #[command(subcommand)]
+    Webhook(webhook::Command),
     /// Manage warm pools, which speed up sandbox creation
     #[command(subcommand)]
     Pool(pool::Command),
     /// Work with API keys
     #[command(subcommand)]
     Key(key::Command),
-    /// Work with tenants and their quotas
+    /// Work with tenants, and their quotas, defaults and maxima
     #[command(subcommand)]
     Tenant(tenant::Command),
     /// Manage the cluster's schedulers, workers and store
@@ -183,6 +190,8 @@ impl Command {
             Self::Secret(command) => command.run(client).await?,
             Self::Template(command) => return command.run(client).await,
             Self::Events(command) => command.run(client).await?,
+            Self::Usage(command) => command.run(client).await?,
+            Self::Webhook(command) => command.run(client).await?,
             Self::Pool(command) => command.run(client).await?,
             Self::Key(command) => command.run(client).await?,
             Self::Tenant(command) => command.run(client).await?,

@@ -16,10 +16,13 @@ mod macros;
 mod cluster;
 mod command;
 mod diff;
+pub mod e2b_event;
 mod entry;
+mod event;
 mod file;
 mod fleet;
 mod hardware;
+mod key;
 mod lifecycle;
 mod metrics;
 mod network;
@@ -30,16 +33,19 @@ mod secret;
 mod snapshot;
 mod template;
 mod tenant;
+mod tenant_settings;
 mod time;
 mod timeline;
+mod usage;
+mod webhook;
 
 use serde::{Deserialize, Deserializer, Serialize};
 use utoipa::ToSchema;
 
 pub use self::{
-    cluster::*, command::*, diff::*, entry::*, file::*, fleet::*, hardware::*, lifecycle::*,
-    metrics::*, network::*, pool::*, port::*, sandbox::*, secret::*, snapshot::*, template::*,
-    tenant::*, time::Timestamp, timeline::*,
+    cluster::*, command::*, diff::*, entry::*, event::*, file::*, fleet::*, hardware::*, key::*,
+    lifecycle::*, metrics::*, network::*, pool::*, port::*, sandbox::*, secret::*, snapshot::*,
+    template::*, tenant::*, tenant_settings::*, time::Timestamp, timeline::*, usage::*, webhook::*,
 };
 
 /// Labels, or environment variables.

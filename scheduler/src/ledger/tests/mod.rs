@@ -1,9 +1,13 @@
 //! The ledger alone, with the test playing leader, clock and workers.
 
+mod api_keys;
 mod checkpoints;
+mod events;
 mod fleet;
 mod histories;
+mod maxima;
 mod memory;
+mod metering;
 mod rebase;
 mod rules;
 mod standby;

@@ -18,6 +18,7 @@ mod dockerfiles;
 mod durability;
 mod e2b;
 mod e2b_templates;
+mod events;
 mod files;
 mod fleet;
 mod folders;
@@ -29,6 +30,7 @@ mod hostile_guests;
 mod images;
 mod interpreter;
 mod interrupted_snapshots;
+mod keys;
 mod lifetime;
 mod loadtest;
 mod memory;
@@ -45,6 +47,7 @@ mod restarts;
 mod restores;
 mod runtime;
 mod sandboxes;
+mod scopes;
 mod sharing;
 mod snapshots;
 mod stalled_vcpus;
@@ -54,11 +57,14 @@ mod store_faults;
 mod stored_files;
 mod suspend;
 mod templates;
+mod tenant_settings;
 mod timeline_api;
 mod timeline_cli;
 mod undo;
 mod upgrade;
+mod usage;
 mod vmm_releases;
+mod webhooks;
 
 use crate::case::Case;
 
@@ -97,11 +103,16 @@ pub fn all() -> Vec<Case> {
         undo::cases(),
         steps::cases(),
         lifetime::cases(),
+        usage::cases(),
+        events::cases(),
+        tenant_settings::cases(),
         collection::cases(),
         sharing::cases(),
         store_faults::cases(),
         stalled_vcpus::cases(),
         access::cases(),
+        keys::cases(),
+        scopes::cases(),
         answers::cases(),
         checkpoints::cases(),
         durability::cases(),
@@ -118,6 +129,7 @@ pub fn all() -> Vec<Case> {
         policies::cases(),
         credentials::cases(),
         proxies::cases(),
+        webhooks::cases(),
         programs::cases(),
         e2b::cases(),
         e2b_templates::cases(),
