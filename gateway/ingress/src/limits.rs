@@ -27,6 +27,8 @@ pub const DEFAULT_PAGE_ITEMS: u32 = 100;
 pub const ARGUMENT_BYTES: usize = (128 << 10) - 1;
 pub const ARGUMENTS: usize = 16_384;
 pub const PATH_BYTES: usize = 4095;
+/// The parts of a path that the gateway resolves itself, with a call to the guest for each.
+pub const RESOLVED_PATH_PARTS: usize = 64;
 pub const USER_BYTES: usize = 256;
 /// The id or name of a sandbox or a snapshot, in a query.
 pub const REFERENCE_BYTES: usize = 64;
@@ -52,6 +54,10 @@ pub const FILE_METADATA_BYTES: usize = 3 << 10;
 /// How many sandboxes are tried for a signed URL that names none. The search is capped because
 /// anyone can send such a URL.
 pub const SIGNATURE_SEARCH_SANDBOXES: usize = 2000;
+/// How many of a sandbox's short-lived keys are tried for a signed URL, newest first: if the URL
+/// names the sandbox, and if it does not.
+pub const SIGNATURE_SEARCH_KEYS: usize = 1000;
+pub const UNNAMED_SIGNATURE_SEARCH_KEYS: usize = 8;
 
 /// The limits that tests shrink, in order to reach them quickly.
 #[derive(Clone, Copy, Debug)]

@@ -134,7 +134,7 @@ impl Histories {
         loop {
             let placement = self.routes.placement(caller, sandbox).await?;
             let record = placement.sandbox.clone();
-            caller.check_token(&record)?;
+            caller.check_access(&record)?;
             let explain = |error: Error| match error.code {
                 Code::AgentTooOld | Code::NoCompatibleWorker => {
                     unavailable_reason(&record).unwrap_or(error)

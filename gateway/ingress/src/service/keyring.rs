@@ -1,7 +1,8 @@
 //! This ingress's copy of the API keys, and of the tenants' rate limits.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeSet, HashMap, hash_map::Entry},
+    mem,
     sync::Arc,
     time::{Duration, SystemTime},
 };
@@ -9,7 +10,7 @@ use std::{
 use coppice_proto::{
     Code, Error, Result,
     api::Timestamp,
-    cluster::{self, RouteUpdate},
+    cluster::{self, Grant, RouteUpdate, Scope},
 };
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
@@ -18,12 +19,18 @@ use tokio_util::sync::CancellationToken;
 /// The burst size: an idle tenant may make this much time's worth of requests at once.
 const BURST: Duration = Duration::from_secs(1);
 
+type Digest = Box<[u8]>;
+/// A tenant, and for short-lived keys their sandbox.
+type Group = (String, Option<String>);
+
+/// Only [`Self::replace_with`] takes time in proportion to the number of keys.
 #[derive(Default)]
 pub struct Keyring {
-    /// By digest.
-    keys: HashMap<Vec<u8>, Arc<Key>>,
-    /// The digests, by tenant and id.
-    digests: HashMap<String, HashMap<String, Vec<u8>>>,
+    keys: HashMap<Digest, Arc<Key>>,
+    /// By the key's id.
+    digests: HashMap<String, Digest>,
+    /// The creation times and ids of the keys that may obtain tokens.
+    users: HashMap<Group, BTreeSet<(u64, String)>>,
     /// By tenant, for those that have a limit.
     rate_limiters: HashMap<String, RateLimiter>,
 }
@@ -34,6 +41,11 @@ pub struct Key {
     pub tenant: String,
     pub admin: bool,
     pub expires: Option<Timestamp>,
+    pub is_short_lived: bool,
+    grant: Grant,
+    /// The ids of the keys that it descends from.
+    ancestors: Vec<String>,
+    created_unix_ms: u64,
     revoked: CancellationToken,
 }
 
@@ -45,16 +57,21 @@ struct RateLimiter {
 }
 
 impl Keyring {
+    /// A key ends with its ancestors, even before the watch reports its own end.
     pub fn key(&self, digest: &[u8]) -> Option<Arc<Key>> {
-        self.keys.get(digest).cloned()
+        let key = self.keys.get(digest)?;
+        key.ancestors.iter().all(|id| self.digests.contains_key(id)).then(|| Arc::clone(key))
     }
 
     pub fn by_id(&self, tenant: &str, id: &str) -> Option<Arc<Key>> {
-        self.key(self.digests.get(tenant)?.get(id)?)
+        self.key(self.digests.get(id)?).filter(|key| key.tenant == tenant)
     }
 
-    pub fn ids_of(&self, tenant: &str) -> Vec<String> {
-        self.digests.get(tenant).into_iter().flat_map(HashMap::keys).cloned().collect()
+    /// The ids of a tenant's keys that may obtain tokens, newest first. With a sandbox they are its
+    /// short-lived keys, and with none they are all the others.
+    pub fn users(&self, tenant: &str, sandbox: Option<&str>) -> impl Iterator<Item = String> {
+        let users = self.users.get(&(tenant.to_owned(), sandbox.map(str::to_owned)));
+        users.into_iter().flatten().rev().map(|(_, id)| id.clone())
     }
 
     /// Counts one request against the tenant's rate. One that is refused does not count.
@@ -70,10 +87,8 @@ impl Keyring {
 
     /// Takes the keys and the tenants out of a message from the watch.
     pub fn apply(&mut self, update: &mut RouteUpdate) {
-        for key in update.keys.drain(..) {
-            let of_tenant = self.digests.entry(key.tenant.clone()).or_default();
-            of_tenant.insert(key.id.clone(), key.digest.to_vec());
-            self.keys.entry(key.digest.to_vec()).or_insert_with(|| Arc::new(key.into()));
+        for record in update.keys.drain(..) {
+            self.insert(record.digest.as_ref().into(), record.into());
         }
         for digest in update.revoked.drain(..) {
             self.remove(&digest);
@@ -88,33 +103,52 @@ impl Keyring {
     }
 
     pub fn revoke(&mut self, id: &str) {
-        if let Some(digest) = self.digests.values().find_map(|ids| ids.get(id)).cloned() {
+        if let Some(digest) = self.digests.get(id).cloned() {
             self.remove(&digest);
         }
     }
 
+    fn insert(&mut self, digest: Digest, key: Key) {
+        self.digests.insert(key.id.clone(), digest.clone());
+        if key.grant.allows(Scope::Use) {
+            let users = self.users.entry(key.group()).or_default();
+            users.insert((key.created_unix_ms, key.id.clone()));
+        }
+        self.keys.entry(digest).or_insert_with(|| Arc::new(key));
+    }
+
     fn remove(&mut self, digest: &[u8]) {
         let Some(key) = self.keys.remove(digest) else { return };
-        if let Some(of_tenant) = self.digests.get_mut(&key.tenant) {
-            of_tenant.remove(&key.id);
+        self.digests.remove(&key.id);
+        if let Entry::Occupied(mut users) = self.users.entry(key.group()) {
+            users.get_mut().remove(&(key.created_unix_ms, key.id.clone()));
+            if users.get().is_empty() {
+                users.remove();
+            }
         }
         key.revoked.cancel();
     }
 
-    /// Replaces this keyring with one that a new watch has built. A key that the new one lacks was
-    /// revoked in the meantime.
-    pub fn replace_with(&mut self, new: Self) {
-        for (digest, key) in std::mem::replace(self, new).keys {
-            match self.keys.get_mut(&digest) {
+    /// Replaces this keyring with one that a new watch has built, and returns what is left to free.
+    /// A key that the new one lacks was revoked in the meantime.
+    pub fn replace_with(&mut self, new: Self) -> Self {
+        let mut old = mem::replace(self, new);
+        for (digest, key) in &mut old.keys {
+            match self.keys.get_mut(digest) {
                 // Open streams wait on the old `Key` for its revocation, so it is kept.
-                Some(same) => *same = key,
+                Some(same) => mem::swap(same, key),
                 None => key.revoked.cancel(),
             }
         }
+        old
     }
 }
 
 impl Key {
+    pub fn grant(&self) -> &Grant {
+        &self.grant
+    }
+
     pub fn check(&self) -> Result<()> {
         match self.expires.filter(|_| self.time_left() == Some(Duration::ZERO)) {
             Some(at) => Err(Code::Unauthorized.because(format!("the API key expired at {at}"))),
@@ -132,8 +166,13 @@ impl Key {
                 }
             }
         };
-        let expired = self.revoked.run_until_cancelled(expiry).await;
+        // The watch reports an expired key as revoked.
+        let expired = self.revoked.run_until_cancelled(expiry).await.or(self.check().err());
         expired.unwrap_or_else(|| Code::Unauthorized.because("the API key has been revoked"))
+    }
+
+    fn group(&self) -> Group {
+        (self.tenant.clone(), self.grant.sandbox.clone().filter(|_| self.is_short_lived))
     }
 
     fn time_left(&self) -> Option<Duration> {
@@ -144,6 +183,10 @@ impl Key {
 impl From<cluster::ApiKey> for Key {
     fn from(record: cluster::ApiKey) -> Self {
         Self {
+            is_short_lived: record.is_short_lived(),
+            grant: record.effective_grant().clone(),
+            ancestors: record.ancestors,
+            created_unix_ms: record.created_unix_ms,
             id: record.id,
             tenant: record.tenant,
             admin: record.admin,
@@ -181,6 +224,47 @@ mod tests {
 
     fn admitted(keyring: &Keyring, at: Instant) -> usize {
         (0..1000).filter(|_| keyring.check_rate_limit("t", at).is_ok()).count()
+    }
+
+    /// A key of tenant `t` whose digest is its id. One for a sandbox is short-lived.
+    fn key(id: &str, sandbox: Option<&str>, created_unix_ms: u64) -> cluster::ApiKey {
+        cluster::ApiKey {
+            id: id.into(),
+            digest: id.to_owned().into(),
+            tenant: "t".into(),
+            grant: Some(Grant { sandbox: sandbox.map(Into::into), ..Grant::full().clone() }),
+            created_unix_ms,
+            expires_unix_ms: Some(created_unix_ms + 1),
+            ..Default::default()
+        }
+    }
+
+    fn holding(keys: Vec<cluster::ApiKey>) -> Keyring {
+        let mut keyring = Keyring::default();
+        keyring.apply(&mut RouteUpdate { keys, ..RouteUpdate::default() });
+        keyring
+    }
+
+    #[test]
+    fn a_key_ends_with_any_of_its_ancestors() {
+        let ancestors = vec!["a".into(), "b".into()];
+        let grandchild = cluster::ApiKey { ancestors, ..key("c", None, 0) };
+        let mut keyring = holding(vec![grandchild, key("a", None, 0), key("b", None, 0)]);
+        assert!(keyring.by_id("t", "c").is_some() && keyring.by_id("other", "c").is_none());
+        keyring.revoke("a");
+        assert!(keyring.by_id("t", "c").is_none() && keyring.key(b"c").is_none());
+    }
+
+    #[test]
+    fn short_lived_keys_are_listed_by_sandbox_and_ended_keys_leave_nothing() {
+        let keys = [("a", Some("x"), 2), ("b", Some("x"), 1), ("c", Some("y"), 3), ("d", None, 4)];
+        let keys = keys.map(|(id, sandbox, created)| key(id, sandbox, created));
+        let mut keyring = holding(keys.to_vec());
+        assert_eq!(Vec::from_iter(keyring.users("t", Some("x"))), ["a", "b"]);
+        assert_eq!(Vec::from_iter(keyring.users("t", None)), ["d"]);
+
+        keys.iter().for_each(|key| keyring.revoke(&key.id));
+        assert!(keyring.keys.is_empty() && keyring.digests.is_empty() && keyring.users.is_empty());
     }
 
     #[test]

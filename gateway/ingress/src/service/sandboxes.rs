@@ -47,7 +47,9 @@ impl Sandboxes {
 
     /// A deleted sandbox keeps its record for a time.
     pub async fn get(&self, caller: &Caller, sandbox: &SandboxRef) -> Result<Sandbox> {
-        Ok(self.routes.fetch(caller, sandbox).await?.sandbox.clone())
+        let mut record = self.routes.fetch(caller, sandbox).await?.sandbox.clone();
+        caller.redact(&mut record);
+        Ok(record)
     }
 
     pub async fn list(
@@ -55,7 +57,11 @@ impl Sandboxes {
         caller: &Caller,
         request: ListSandboxesRequest,
     ) -> Result<SandboxPage> {
-        call!(self.leader.scheduler().list_sandboxes, caller, RetryPolicy::Always, request).await
+        let mut page =
+            call!(self.leader.scheduler().list_sandboxes, caller, RetryPolicy::Always, request)
+                .await?;
+        page.items.iter_mut().for_each(|record| caller.redact(record));
+        Ok(page)
     }
 
     pub async fn update(&self, caller: &Caller, request: UpdateRequest) -> Result<Sandbox> {

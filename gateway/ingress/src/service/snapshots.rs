@@ -4,7 +4,7 @@ use async_stream::try_stream;
 use bytes::Bytes;
 use coppice_proto::{
     Code, Result,
-    api::Page,
+    api::{Map, Page},
     cluster::{
         CreateSnapshotRequest, KeepSnapshotRequest, ListSnapshotsRequest, Snapshot,
         SnapshotRequest, disk_piece::Piece,
@@ -20,6 +20,9 @@ use super::{
     streams::{ByteStream, StreamLimit},
 };
 
+/// The label by which E2B's clients find a snapshot, as they would a template.
+pub const E2B_NAME_LABEL: &str = "e2b.name";
+
 static ZEROS: [u8; CHUNK_BYTES] = [0; CHUNK_BYTES];
 
 pub struct Snapshots {
@@ -33,6 +36,7 @@ impl Snapshots {
         caller: &Caller,
         request: CreateSnapshotRequest,
     ) -> Result<Snapshot> {
+        check_labels(caller, &request.labels)?;
         call!(
             self.leader.scheduler().create_snapshot,
             caller,
@@ -43,6 +47,7 @@ impl Snapshots {
     }
 
     pub async fn keep(&self, caller: &Caller, request: KeepSnapshotRequest) -> Result<Snapshot> {
+        check_labels(caller, &request.labels)?;
         call!(self.leader.scheduler().keep_snapshot, caller, RetryPolicy::WithGeneratedKey, request)
             .await
     }
@@ -111,6 +116,15 @@ impl Snapshots {
         };
         Ok((size, disk.boxed()))
     }
+}
+
+/// The newest snapshot with a name is the one that counts, so a limited key that could set one would
+/// choose what other keys' sandboxes start from.
+fn check_labels(caller: &Caller, labels: &Map) -> Result<()> {
+    if !labels.contains_key(E2B_NAME_LABEL) {
+        return Ok(());
+    }
+    caller.grant().require_whole_tenant("give a snapshot a name for E2B's clients")
 }
 
 fn zeros(count: u64) -> impl Iterator<Item = Bytes> {

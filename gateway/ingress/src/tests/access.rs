@@ -9,9 +9,9 @@ use coppice_proto::{
     Code,
     agent::{Data, Done, Upload},
     api::{CreatePortUrl, Timestamp},
-    cluster::{self, BuildFilePart, Empty, Route, RouteUpdate, State, UpdateRequest},
+    cluster::{self, BuildFilePart, Empty, Grant, Route, RouteUpdate, State, UpdateRequest},
 };
-use reqwest::RequestBuilder;
+use reqwest::{RequestBuilder, Response};
 use ring::digest::{SHA256, digest};
 use serde_json::Value;
 use tokio::{io::AsyncReadExt, join};
@@ -21,7 +21,7 @@ use super::{
     harness::*,
     ports::{GuestServer, port_request},
 };
-use crate::limits::Limits;
+use crate::limits::{Limits, SIGNATURE_SEARCH_KEYS, UNNAMED_SIGNATURE_SEARCH_KEYS};
 
 /// The two ways to end a token that [`KEY`] obtained.
 const REVOCATIONS: [fn(&Harness) -> RouteUpdate; 2] =
@@ -45,7 +45,12 @@ impl Tokens {
             route.version += 1;
             update.reply(route.clone());
         });
-        let handle: Value = answer.unwrap().json().await.unwrap();
+        Self::of(harness, key, answer.unwrap()).await
+    }
+
+    /// Those in the answer to a `connect`, and a port's.
+    async fn of(harness: &Harness, key: &str, connected: Response) -> Self {
+        let handle: Value = connected.json().await.unwrap();
         let [access, traffic] = ["envdAccessToken", "trafficAccessToken"]
             .map(|name| handle[name].as_str().unwrap().to_owned());
         let url = harness.client_with(key).port_url(ID, 80, &CreatePortUrl::default()).await;
@@ -231,6 +236,36 @@ async fn a_url_that_names_no_sandbox_is_tried_only_with_the_keys_on_record() {
     assert_eq!(tokens.signed(&harness).send().await.unwrap().status(), 401);
     let named = tokens.signed(&harness).header("host", "49983-sb1.localhost");
     assert_reaches_worker(&harness, named, "ReadFile").await;
+}
+
+#[tokio::test]
+async fn a_short_lived_keys_urls_work_while_it_is_among_the_newest_and_it_is_on_no_record() {
+    let (harness, route) = harness().await;
+    let now = Timestamp::now().unix_ms();
+    let add_visitors = async |numbers: std::ops::Range<usize>| {
+        let keys = numbers.map(|number| cluster::ApiKey {
+            grant: Some(Grant { sandbox: Some(ID.into()), ..Grant::full().clone() }),
+            created_unix_ms: now + number as u64,
+            expires_unix_ms: Some(now + 600_000),
+            ..key(&format!("cop_visitor{number}"), "acme")
+        });
+        harness.apply_update(RouteUpdate { keys: keys.collect(), ..RouteUpdate::default() }).await;
+    };
+    add_visitors(0..UNNAMED_SIGNATURE_SEARCH_KEYS).await;
+    let connect = harness.anonymous("POST /v2/sandboxes/sb1/connect").bearer_auth("cop_visitor0");
+    let (answer, _) = join!(connect.send(), async {
+        harness.scheduler.expect::<()>("GetSandbox").await.reply(route)
+    });
+    let tokens = Tokens::of(&harness, "cop_visitor0", answer.unwrap()).await;
+    harness.scheduler.assert_not_called().await;
+    tokens.assert_work(&harness).await;
+
+    let named = || tokens.signed(&harness).header("host", "49983-sb1.localhost");
+    add_visitors(UNNAMED_SIGNATURE_SEARCH_KEYS..SIGNATURE_SEARCH_KEYS).await;
+    assert_eq!(tokens.signed(&harness).send().await.unwrap().status(), 401);
+    assert_reaches_worker(&harness, named(), "ReadFile").await;
+    add_visitors(SIGNATURE_SEARCH_KEYS..SIGNATURE_SEARCH_KEYS + 1).await;
+    assert_eq!(named().send().await.unwrap().status(), 401);
 }
 
 #[tokio::test]

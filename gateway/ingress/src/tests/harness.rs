@@ -33,6 +33,7 @@ pub const OTHER_TENANT_KEY: &str = "cop_stranger";
 /// The sandbox, whose name is `web`.
 pub const ID: &str = "sb1";
 pub const PORT_KEY: &[u8] = b"signs port tokens";
+pub const ALLOWED_ORIGIN: &str = "https://app.test";
 pub const TICKET: &str = "ticket";
 pub const EPOCH: u64 = 7;
 /// For a time limit that a test means to reach.
@@ -89,6 +90,7 @@ impl Harness {
             dialer,
             tls,
             port_domain: None,
+            allowed_origins: vec![ALLOWED_ORIGIN.parse().unwrap()],
             audit_log,
             probes: Default::default(),
         };
@@ -143,6 +145,12 @@ impl Harness {
         self.watch.send(RouteUpdate { keys, ..RouteUpdate::default() }).await;
         let ask = || self.anonymous("GET /v1/sandboxes?limit=0").bearer_auth(&sentinel).send();
         eventually(async || ask().await.unwrap().status() == 400).await;
+    }
+
+    /// Adds a key of the sandbox's tenant.
+    pub async fn add_key(&self, secret: &str, grant: cluster::Grant) {
+        let keys = vec![cluster::ApiKey { grant: Some(grant), ..key(secret, "acme") }];
+        self.apply_update(RouteUpdate { keys, ..RouteUpdate::default() }).await;
     }
 
     /// A request such as `GET /healthz`, with no key.

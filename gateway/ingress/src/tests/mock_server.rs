@@ -25,11 +25,15 @@ use tonic_prost::ProstCodec;
 /// Turns a hang into a failure.
 pub const TEST_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// A gateway always has this call open, so it is kept apart from those that requests cause.
+const AUDIT_POLL: &str = "TakeAuditEvents";
+
 type IncomingCall = (Request<Incoming>, oneshot::Sender<Response<Body>>);
 
 pub struct MockServer {
     pub endpoint: String,
     calls: Mutex<mpsc::UnboundedReceiver<IncomingCall>>,
+    audit_polls: Mutex<mpsc::UnboundedReceiver<IncomingCall>>,
     server: JoinHandle<()>,
 }
 
@@ -48,13 +52,16 @@ impl MockServer {
     pub fn listen(socket: PathBuf) -> Self {
         let listener = UnixListener::bind(&socket).unwrap();
         let (arrive, calls) = mpsc::unbounded_channel();
+        let (poll, audit_polls) = mpsc::unbounded_channel();
         let server = tokio::spawn(async move {
             let mut connections = JoinSet::new();
             while let Ok((stream, _)) = listener.accept().await {
-                let arrive = arrive.clone();
-                let service = service_fn(move |request| {
+                let (arrive, poll) = (arrive.clone(), poll.clone());
+                let service = service_fn(move |request: Request<Incoming>| {
                     let (respond, response) = oneshot::channel();
-                    let _ = arrive.send((request, respond));
+                    let queue =
+                        if request.uri().path().ends_with(AUDIT_POLL) { &poll } else { &arrive };
+                    let _ = queue.send((request, respond));
                     response
                 });
                 let http = http2::Builder::new(TokioExecutor::new());
@@ -62,13 +69,14 @@ impl MockServer {
             }
         });
         let endpoint = format!("unix://{}", socket.display());
-        Self { endpoint, calls: Mutex::new(calls), server }
+        Self { endpoint, calls: Mutex::new(calls), audit_polls: Mutex::new(audit_polls), server }
     }
 
     /// The next call, which must be to this method.
     pub async fn expect<T: Message + Default + 'static>(&self, method: &str) -> PendingCall<T> {
+        let queue = if method == AUDIT_POLL { &self.audit_polls } else { &self.calls };
         loop {
-            let arrival = timeout(TEST_TIMEOUT, self.calls.lock().await.recv()).await;
+            let arrival = timeout(TEST_TIMEOUT, queue.lock().await.recv()).await;
             let (request, response) =
                 arrival.unwrap_or_else(|_| panic!("no {method} came")).unwrap();
             assert_eq!(request.uri().path().rsplit('/').next(), Some(method));

@@ -1,6 +1,6 @@
 //! Which sandbox a request is for, whether it may use it, and as which user.
 
-use std::sync::Arc;
+use std::{iter::repeat, sync::Arc};
 
 use axum::{
     Extension,
@@ -23,7 +23,7 @@ use crate::{
         target_port,
         tokens::{Signature, Token},
     },
-    limits::SIGNATURE_SEARCH_SANDBOXES,
+    limits::{SIGNATURE_SEARCH_SANDBOXES, UNNAMED_SIGNATURE_SEARCH_KEYS},
     ports::PortProxy,
     service::{
         Binding, Caller, Placement, SandboxRef, Services, Signer, Trace, invalid, rolled_back,
@@ -173,8 +173,8 @@ fn read_signature(method: &Method, query: &FileQuery) -> Result<Signature> {
 }
 
 /// Finds the access token that made the signature. Clients put no part of the token in the URL, so
-/// every candidate is tried: each of the tenant's keys if the sandbox is named, or else the few
-/// keys on record for each sandbox.
+/// candidates are tried: the keys that could have obtained one if the sandbox is named, or else
+/// a few for each sandbox: those on its record, and then its newest short-lived ones.
 async fn find_signer(
     services: &Services,
     signer: &Signer,
@@ -196,12 +196,16 @@ async fn find_signer(
              unset E2B_SANDBOX_URL, so that URLs have their sandbox's host name"
         ))
     })?;
-    let found = candidates.into_iter().find_map(|placement| {
-        let matches =
-            |binding: &Binding| signature.is_signed_by(signer, &placement.sandbox.id, binding);
-        let binding = Binding::on_record(&placement.sandbox).find(matches)?;
-        Some((placement, binding))
+    let on_record =
+        candidates.iter().flat_map(|it| repeat(it).zip(Binding::on_record(&it.sandbox)));
+    let short_lived = candidates.iter().flat_map(|it| {
+        repeat(it)
+            .zip(services.auth.short_lived_bindings(&it.sandbox, UNNAMED_SIGNATURE_SEARCH_KEYS))
     });
+    let found = on_record
+        .chain(short_lived)
+        .find(|(placement, binding)| signature.is_signed_by(signer, &placement.sandbox.id, binding))
+        .map(|(placement, binding)| (Arc::clone(placement), binding));
     let unowned = "invalid signature, or its token was revoked, or its sandbox is not running";
     found.ok_or_else(|| Code::Unauthorized.because(unowned))
 }

@@ -13,7 +13,7 @@ use coppice_mesh::{Callee, Dialer, Link};
 use coppice_proto::{
     Call, Code, Error, Result,
     agent::workspace_client::WorkspaceClient,
-    cluster::{Sandbox, SandboxRequest, State},
+    cluster::{Sandbox, SandboxRequest, Scope, State},
     limits::AGENT_MESSAGE_BYTES,
 };
 use parking_lot::RwLock;
@@ -122,19 +122,18 @@ impl Agents {
         self.call(caller, sandbox, |_| async { Ok(()) }).await
     }
 
-    /// Asks the leader to wake the sandbox. Returns its route, whatever its state then is.
+    /// Asks the leader to wake the sandbox. Returns its route, whatever its state then is. A key
+    /// that may only read wakes nothing, and just asks for the route.
     async fn wake(&self, caller: &Caller, sandbox: &SandboxRef) -> Result<Arc<Placement>> {
-        let (without_idempotency, request) =
-            (caller.without_idempotency(), SandboxRequest { sandbox: sandbox.to_string() });
-        match call!(
-            self.leader.scheduler().wake,
-            &without_idempotency,
-            RetryPolicy::Always,
-            request
-        )
-        .await
-        {
-            Ok(route) => Ok(self.routes.cache_route(route)),
+        let caller = &caller.without_idempotency();
+        let placement = if caller.grant().allows(Scope::Use) {
+            let request = SandboxRequest { sandbox: sandbox.to_string() };
+            let route = call!(self.leader.scheduler().wake, caller, RetryPolicy::Always, request);
+            route.await.map(|route| self.routes.cache_route(route))
+        } else {
+            self.routes.fetch(caller, sandbox).await
+        };
+        match placement {
             // A worker that is restarting will serve again without the scheduler's help.
             Err(error) if matches!(error.code, Code::Unavailable | Code::NoLeader) => {
                 // An earlier attempt may have had its effect, which `no_leader` would deny.
@@ -142,7 +141,7 @@ impl Agents {
                     .running(caller, sandbox)
                     .ok_or(Error { code: Code::Unavailable, ..error })
             }
-            Err(error) => Err(error),
+            placement => placement,
         }
     }
 
@@ -151,7 +150,8 @@ impl Agents {
         caller: &Caller,
         placement: Arc<Placement>,
     ) -> Result<AgentConnection> {
-        caller.check_token(&placement.sandbox)?;
+        caller.check_access(&placement.sandbox)?;
+        self.routes.follow_labels(caller, &placement);
         let channel = self.link(placement.sandbox.worker(), &placement.endpoint)?;
         let (sandbox, epoch) = (placement.sandbox.id.clone(), placement.epoch);
         Ok(AgentConnection {

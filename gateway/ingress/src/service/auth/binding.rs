@@ -2,11 +2,15 @@
 //!
 //! A token spells its binding out, and its signature covers that. A gateway checks the signature,
 //! and then redeems the binding against its own copy of the keys and routes, with no leader. The
-//! [`Caller`] that results ends when the key does, or when the generation rises.
+//! [`Caller`] that results ends when the key does, or when the generation rises. It has the key's
+//! grant, so a token never reaches further than its key.
 
 use std::fmt;
 
-use coppice_proto::{Result, cluster::Sandbox};
+use coppice_proto::{
+    Result,
+    cluster::{Sandbox, Scope},
+};
 
 use crate::service::caller::Caller;
 
@@ -21,7 +25,8 @@ pub struct Binding {
 impl Binding {
     /// The binding for a token that the caller obtains now.
     pub fn new(caller: &Caller, sandbox: &Sandbox) -> Result<Self> {
-        Ok(Self { generation: sandbox.token_generation, key: Some(caller.key()?.id.clone()) })
+        caller.grant().require_scope(Scope::Use)?;
+        Ok(Self::current(sandbox, caller.key()?.id.clone()))
     }
 
     /// Takes the binding off the end of a token.
@@ -36,16 +41,12 @@ impl Binding {
     /// The bindings of the keys that the sandbox's record lists as having obtained tokens. There
     /// are few.
     pub fn on_record(sandbox: &Sandbox) -> impl Iterator<Item = Self> {
-        Self::current(sandbox, sandbox.token_keys.iter().cloned())
+        let keyed = sandbox.token_keys.iter().map(|key| Self::current(sandbox, key.clone()));
+        keyed.chain((sandbox.token_generation == 0).then(Self::default))
     }
 
-    pub(super) fn current(
-        sandbox: &Sandbox,
-        keys: impl Iterator<Item = String>,
-    ) -> impl Iterator<Item = Self> {
-        let generation = sandbox.token_generation;
-        let keyed = keys.map(move |key| Self { generation, key: Some(key) });
-        keyed.chain((generation == 0).then(Self::default))
+    pub(super) fn current(sandbox: &Sandbox, key: String) -> Self {
+        Self { generation: sandbox.token_generation, key: Some(key) }
     }
 }
 

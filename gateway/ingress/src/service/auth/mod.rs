@@ -4,7 +4,7 @@
 mod binding;
 mod signer;
 
-use std::{future::pending, sync::Arc};
+use std::{future::pending, iter::once_with, sync::Arc};
 
 use bytes::Bytes;
 use coppice_proto::{
@@ -25,7 +25,7 @@ use super::{
     leader::{Leader, RetryPolicy, call, scheduler_reply},
     routes::{Placement, Routes},
 };
-use crate::limits::{KEY_LOOKUPS, Limits};
+use crate::limits::{KEY_LOOKUPS, Limits, SIGNATURE_SEARCH_KEYS};
 
 pub struct Auth {
     leader: Leader,
@@ -80,10 +80,13 @@ impl Auth {
 
     /// Swaps in the keyring that a new watch has built.
     pub(super) fn replace(&self, keyring: Keyring) {
-        self.keyring.send_modify(|old| old.replace_with(keyring));
+        // The old keyring is slow to free, so it is dropped after the lock is released.
+        let mut old = None;
+        self.keyring.send_modify(|current| old = Some(current.replace_with(keyring)));
+        drop(old);
     }
 
-    /// Drops a key from the copy without waiting for the watch to report its revocation.
+    /// Ends a key and its descendants without waiting for the watch to report their revocation.
     pub(super) fn revoke(&self, id: &str) {
         self.keyring.send_modify(|keyring| keyring.revoke(id));
     }
@@ -99,8 +102,8 @@ impl Auth {
         let denial = async {
             let permit = self.key_lookups.acquire().await;
             let digest = Some(Bytes::copy_from_slice(digest));
-            let found =
-                self.leader.admin().list_keys(ListKeysRequest { tenant: None, digest }).await;
+            let request = ListKeysRequest { tenant: None, digest, enforces_grants: true };
+            let found = self.leader.admin().list_keys(request).await;
             drop(permit);
             match scheduler_reply(found) {
                 Ok(keys) if keys.items.is_empty() => no_such_key(),
@@ -124,10 +127,11 @@ impl Auth {
     }
 
     /// Like [`Binding::new`], and also adds the key to the sandbox's record, so that
-    /// [`Binding::on_record`] returns it.
+    /// [`Binding::on_record`] returns it. A short-lived key is left out, since a page's visitors would
+    /// each cost an entry in the Raft log, and push the other keys off the record.
     pub async fn record_binding(&self, caller: &Caller, sandbox: &Sandbox) -> Result<Binding> {
         let token_key = caller.key()?.id.clone();
-        if sandbox.token_keys.contains(&token_key) {
+        if caller.key()?.is_short_lived || sandbox.token_keys.contains(&token_key) {
             return Binding::new(caller, sandbox);
         }
         let request =
@@ -143,14 +147,27 @@ impl Auth {
         Binding::new(caller, &self.routes.cache_route(route).sandbox)
     }
 
-    /// Every binding that could be redeemed for the sandbox.
+    /// The bindings that the sandbox's tokens may have, the likeliest first. Their number does not
+    /// grow with that of short-lived keys.
     pub fn possible_bindings(&self, sandbox: &Sandbox) -> impl Iterator<Item = Binding> {
-        let keys = self.keyring.borrow().ids_of(&sandbox.tenant);
-        Binding::current(sandbox, keys.into_iter())
+        let short_lived = once_with(|| self.short_lived_bindings(sandbox, SIGNATURE_SEARCH_KEYS));
+        let others = once_with(|| self.bindings(sandbox, None, usize::MAX));
+        Binding::on_record(sandbox).chain(others.flatten()).chain(short_lived.flatten())
+    }
+
+    /// The bindings of the sandbox's newest short-lived keys.
+    pub fn short_lived_bindings(&self, sandbox: &Sandbox, limit: usize) -> Vec<Binding> {
+        self.bindings(sandbox, Some(&sandbox.id), limit)
+    }
+
+    fn bindings(&self, sandbox: &Sandbox, only: Option<&str>, limit: usize) -> Vec<Binding> {
+        let keyring = self.keyring.borrow();
+        let keys = keyring.users(&sandbox.tenant, only).take(limit);
+        keys.map(|key| Binding::current(sandbox, key)).collect()
     }
 
     /// Returns the caller for a token whose signature has been verified, unless the token has been
-    /// revoked.
+    /// revoked or its key no longer reaches the sandbox.
     pub fn redeem_now(
         &self,
         sandbox: &Sandbox,
@@ -161,6 +178,10 @@ impl Auth {
             return Err(revoked());
         }
         let caller = self.token_holder(&sandbox.tenant, binding, trace)?;
+        if !caller.reaches(sandbox) {
+            return Err(Code::Unauthorized
+                .because("the API key that obtained the token no longer reaches the sandbox"));
+        }
         Ok(caller.limited_to(self.routes.generations.follow(sandbox)))
     }
 
@@ -201,7 +222,8 @@ impl Auth {
             return Ok(Caller::on_behalf_of(tenant.into(), trace.clone()));
         };
         let key = self.keyring.borrow().by_id(tenant, id).ok_or_else(|| {
-            Code::Unauthorized.because("the API key that obtained the token has been revoked")
+            Code::Unauthorized
+                .because("the API key that obtained the token has been revoked or has expired")
         })?;
         Caller::token_holder(key, trace.clone())
     }

@@ -1,5 +1,6 @@
 //! Files and directories. Only a running sandbox's can be changed, and [`read`] has the reads.
 
+mod procfs;
 mod read;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};

@@ -6,11 +6,12 @@ use coppice_proto::{
     Code, Error, Result,
     agent::{DESCRIPTION_BYTES, Entry, LIST_DEPTH, ListRequest, PathRequest, RangeRequest},
     api::{GuestPath, Page},
+    cluster::Scope,
     disks::{OpenRequest, Subject, open_request::Purpose},
     limits::AGENT_MESSAGE_BYTES,
 };
 
-use super::{Content, Files};
+use super::{Content, Files, procfs};
 use crate::service::{
     agents::{
         AgentConnection, unavailable_reason,
@@ -42,6 +43,19 @@ enum FileServer {
     Reader(ReaderConnection),
 }
 
+impl FileServer {
+    /// Refuses a download that could show variables to a key that may not see them. A stored disk
+    /// has no processes.
+    async fn check_download(&self, caller: &Caller, path: &PathRequest) -> Result<()> {
+        match self {
+            Self::Agent(agent) if !caller.grant().allows(Scope::Use) => {
+                Box::pin(procfs::refuse(agent, path)).await
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
 /// Calls the method that both servers have under this name, for messages of at most `$bytes`.
 macro_rules! call_either {
     ($server:ident.$method:ident($request:expr), $bytes:expr) => {
@@ -70,6 +84,7 @@ impl Files {
         let request = &check::read_request(at)?;
         let permit = self.streams.acquire()?;
         let stream = self.read(caller, source, request, |server| async move {
+            server.check_download(caller, request).await?;
             let reply = match content {
                 Content::File => call_either!(server.read_file(request), AGENT_MESSAGE_BYTES),
                 Content::Archive => call_either!(server.read_archive(request), AGENT_MESSAGE_BYTES),
@@ -90,10 +105,11 @@ impl Files {
             Range::From { offset, length } => (Some(offset), length),
             Range::Last(length) => (None, Some(length)),
         };
-        let file = check::read_request(at)?;
+        let file = &check::read_request(at)?;
         let request = &RangeRequest { file: Some(file.clone()), offset, length };
         let permit = self.streams.acquire()?;
-        let stream = self.read(caller, source, &file, |server| async move {
+        let stream = self.read(caller, source, file, |server| async move {
+            server.check_download(caller, file).await?;
             let reply = call_either!(server.read_range(request), AGENT_MESSAGE_BYTES);
             DataStream::begin(reply?).await
         });

@@ -1,6 +1,10 @@
 //! Where sandboxes run. Lookups use this gateway's copy of the routes, and ask the leader only for
 //! a sandbox that the copy lacks.
+//!
+//! To a caller, the copy lacks every sandbox that its key does not reach. The leader then answers as
+//! it does for a sandbox that does not exist, so the two cannot be told apart.
 
+mod label_access;
 mod table;
 
 use std::sync::Arc;
@@ -12,7 +16,11 @@ use coppice_proto::{
 use parking_lot::{RwLock, RwLockReadGuard};
 use tokio::sync::Semaphore;
 
-pub use self::table::{Placement, RouteTable};
+use self::label_access::LabelAccesses;
+pub use self::{
+    label_access::LabelAccess,
+    table::{Placement, RouteTable},
+};
 use super::{
     caller::{Caller, Trace},
     generations::TokenGenerations,
@@ -28,6 +36,8 @@ pub struct Routes {
     table: RwLock<RouteTable>,
     /// Told of each record once it is in the table.
     pub(super) generations: TokenGenerations,
+    /// Told of each record while the table is locked for it, or else afterwards.
+    label_accesses: LabelAccesses,
     anonymous_lookups: Semaphore,
 }
 
@@ -37,6 +47,7 @@ impl Routes {
             leader,
             table: RwLock::default(),
             generations: TokenGenerations::default(),
+            label_accesses: LabelAccesses::default(),
             anonymous_lookups: Semaphore::new(ANONYMOUS_LOOKUPS),
         }
     }
@@ -55,7 +66,19 @@ impl Routes {
 
     /// The caller's sandbox, if the copy has it.
     pub(super) fn cached(&self, caller: &Caller, sandbox: &SandboxRef) -> Option<Arc<Placement>> {
-        self.table.read().find(caller.tenant(), sandbox.as_str())
+        let found = self.table.read().find(caller.tenant(), sandbox.as_str());
+        found.filter(|found| caller.reaches(&found.sandbox))
+    }
+
+    /// Has the caller's access end if this sandbox loses a label that the caller's key needs.
+    pub(super) fn follow_labels(&self, caller: &Caller, admitted: &Placement) {
+        let Some(access) = &caller.label_access else { return };
+        self.label_accesses.add(access, &admitted.sandbox.id, admitted.version);
+        // A change that was published too early for this request is in the table by now.
+        let latest = self.table.read().by_id(&admitted.sandbox.id);
+        if let Some(latest) = latest.filter(|latest| latest.version > admitted.version) {
+            self.label_accesses.publish(&latest.sandbox, latest.version);
+        }
     }
 
     /// The caller's sandbox, if the copy has it as running.
@@ -133,7 +156,10 @@ impl Routes {
     /// Caches the route that a call returned, so that the caller's next request finds it.
     pub(super) fn cache_route(&self, route: Route) -> Arc<Placement> {
         let placement = Arc::new(Placement::from(route));
-        self.table.write().cache_route(Arc::clone(&placement));
+        let mut table = self.table.write();
+        self.label_accesses.publish(&placement.sandbox, placement.version);
+        table.cache_route(Arc::clone(&placement));
+        drop(table);
         self.generations.publish(&placement.sandbox.id, placement.sandbox.token_generation);
         placement
     }
@@ -143,7 +169,14 @@ impl Routes {
         let sandboxes = update.routes.iter().filter_map(|route| route.sandbox.as_ref());
         let revoked = sandboxes.filter(|sandbox| sandbox.token_generation > 0);
         let revoked = Vec::from_iter(revoked.map(|it| (it.id.clone(), it.token_generation)));
-        self.table.write().apply(update);
+        let mut table = self.table.write();
+        for route in &update.routes {
+            if let Some(sandbox) = &route.sandbox {
+                self.label_accesses.publish(sandbox, route.version);
+            }
+        }
+        table.apply(update);
+        drop(table);
         for (sandbox, generation) in revoked {
             self.generations.publish(&sandbox, generation);
         }
@@ -154,13 +187,15 @@ impl Routes {
         // The old table is slow to free, so it is dropped after the lock is released.
         let old = self.table.write().replace_with(table);
         drop(old);
-        for Placement { sandbox, .. } in self.table.read().placements().map(Arc::as_ref) {
+        for Placement { sandbox, version, .. } in self.table.read().placements().map(Arc::as_ref) {
+            self.label_accesses.publish(sandbox, *version);
             self.generations.publish(&sandbox.id, sandbox.token_generation);
         }
     }
 
     pub(super) fn sweep(&self) {
         self.generations.sweep();
+        self.label_accesses.sweep();
         self.table.write().sweep();
     }
 }

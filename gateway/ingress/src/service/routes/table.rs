@@ -33,7 +33,7 @@ pub struct Placement {
     pub sandbox: Sandbox,
     pub epoch: u64,
     pub endpoint: String,
-    version: u64,
+    pub(super) version: u64,
 }
 
 struct Entry {
