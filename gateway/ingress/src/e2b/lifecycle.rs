@@ -1,11 +1,11 @@
 //! Timeouts, pausing, connecting and forking. E2B's pause is a suspend, and its fork a branch.
 
-use axum::{Extension, Json, Router, extract::State, routing::post};
+use axum::{Extension, Json, extract::State};
 use coppice_proto::{
     Code, Error, Result,
     api::Timestamp,
     cluster::{
-        self, BranchRequest, LifetimeChange, ResumeRequest, Sandbox, SizeChoice, SuspendRequest,
+        self, BranchRequest, ResumeRequest, Sandbox, Scope, SizeChoice, SuspendRequest,
         UpdateRequest,
     },
 };
@@ -15,22 +15,23 @@ use serde_json::{Value, json};
 
 use super::{
     create::{SHORT_TIMEOUT_S, TIMEOUT_S, ttl},
+    errors::is_not_running,
     sandboxes::get_existing,
     views,
 };
 use crate::{
     ports::PortDomain,
     service::{Caller, SandboxRef, Services},
-    web::{ApiResult, AppState, AuditDetails, Audited, AuthedJson, Path},
+    web::{ApiResult, AppState, AuditDetails, Audited, AuthedJson, Path, Permission, ScopedRouter},
 };
 
-pub fn routes() -> Router<AppState> {
-    Router::new()
-        .route("/sandboxes/{id}/timeout", post(set_timeout))
-        .route("/sandboxes/{id}/pause", post(pause))
-        .route("/sandboxes/{id}/connect", post(connect))
-        .route("/v2/sandboxes/{id}/connect", post(connect))
-        .route("/sandboxes/{id}/fork", post(fork))
+pub fn routes() -> ScopedRouter {
+    ScopedRouter::new()
+        .post("/sandboxes/{id}/timeout", Permission::Manage, set_timeout)
+        .post("/sandboxes/{id}/pause", Permission::Manage, pause)
+        .post("/sandboxes/{id}/connect", Permission::Use, connect)
+        .post("/v2/sandboxes/{id}/connect", Permission::Use, connect)
+        .post("/sandboxes/{id}/fork", Permission::Manage, fork)
 }
 
 #[derive(Serialize, Deserialize)]
@@ -55,7 +56,7 @@ async fn set_timeout(
             suspend(&services, &caller, sandbox, lifetime.drop_memory_on_ttl).await?
         }
         0 => services.sandboxes.delete(&caller, &SandboxRef::from(&sandbox)).await?,
-        _ => set_ttl(&services, &caller, &sandbox, timeout).await?,
+        _ => set_ttl(&services, &caller, &sandbox, Some(timeout)).await?,
     }
     Ok(StatusCode::NO_CONTENT)
 }
@@ -105,22 +106,63 @@ async fn connect(
     Path(id): Path<SandboxRef>,
     AuthedJson(caller, body): AuthedJson<Connect>,
 ) -> ApiResult<(StatusCode, Json<Value>)> {
-    let mut sandbox = get_existing(&services, &caller, &id).await?;
-    let (paused, timeout) = (views::is_paused(&sandbox), body.timeout.unwrap_or(TIMEOUT_S));
+    let sandbox = get_existing(&services, &caller, &id).await?;
+    let status = if views::is_paused(&sandbox) { StatusCode::CREATED } else { StatusCode::OK };
+    let sandbox = match caller.grant().allows(Scope::Manage) {
+        true => extend_and_resume(&services, &caller, sandbox, &body).await?,
+        false => wake(&services, &caller, sandbox, &body).await?,
+    };
+    Ok((status, Json(views::connection_info(&services, &caller, &domain, &sandbox).await?)))
+}
+
+/// Connects a key that may only use the sandbox, and so wakes it only if any other request would.
+/// The timeout is left as it is and not refused, because clients always send one.
+async fn wake(
+    services: &Services,
+    caller: &Caller,
+    sandbox: Sandbox,
+    body: &Connect,
+) -> Result<Sandbox> {
+    if body.cpu_count.or(body.memory_mb).is_some() || body.memory == Some(false) {
+        return Err(needs_manage("resize or reboot it"));
+    }
+    if !views::is_paused(&sandbox) {
+        return Ok(sandbox);
+    }
+    let id = SandboxRef::from(&sandbox);
+    match services.agents.ensure_running(caller, &id).await {
+        Ok(()) => get_existing(services, caller, &id).await,
+        Err(error) if is_not_running(&error) => Err(needs_manage("resume it without `autoResume`")),
+        Err(error) => Err(error),
+    }
+}
+
+fn needs_manage(action: &str) -> Error {
+    Code::Forbidden.because(format!(
+        "the API key can use the sandbox, but needs the scope `manage` to {action}"
+    ))
+}
+
+async fn extend_and_resume(
+    services: &Services,
+    caller: &Caller,
+    sandbox: Sandbox,
+    body: &Connect,
+) -> Result<Sandbox> {
+    let timeout = body.timeout.unwrap_or(TIMEOUT_S);
     let end_ms = Timestamp::now().unix_ms() + u64::from(timeout) * 1000;
     // Connecting never shortens a sandbox's life, so a sandbox with no TTL gets none.
     let is_limited = sandbox.lifetime.is_some_and(|lifetime| lifetime.ttl_s.is_some());
     if is_limited && sandbox.expires_unix_ms.is_none_or(|expiry_ms| expiry_ms < end_ms) {
-        set_ttl(&services, &caller, &sandbox, timeout).await?;
+        set_ttl(services, caller, &sandbox, body.timeout).await?;
     }
     let size = SizeChoice { vcpus: body.cpu_count, memory_mib: body.memory_mb, disk_mib: None };
-    if paused || size != SizeChoice::default() {
-        let (disk_only, size) = (body.memory == Some(false), Some(size));
-        let request = ResumeRequest { sandbox: sandbox.id, disk_only, size, as_needed: true };
-        sandbox = services.sandboxes.resume(&caller, request).await?;
+    if !views::is_paused(&sandbox) && size == SizeChoice::default() {
+        return Ok(sandbox);
     }
-    let status = if paused { StatusCode::CREATED } else { StatusCode::OK };
-    Ok((status, Json(views::connection_info(&services, &caller, &domain, &sandbox).await?)))
+    let (disk_only, size) = (body.memory == Some(false), Some(size));
+    let request = ResumeRequest { sandbox: sandbox.id, disk_only, size, as_needed: true };
+    services.sandboxes.resume(caller, request).await
 }
 
 #[derive(Serialize, Deserialize)]
@@ -140,11 +182,10 @@ async fn fork(
     if views::is_paused(&source) {
         return Err(paused_error(&source).into());
     }
-    let ttl_s = ttl(body.timeout.unwrap_or(SHORT_TIMEOUT_S));
     let request = BranchRequest {
         sandbox: source.id,
         count: body.count.unwrap_or(1),
-        lifetime: Some(LifetimeChange { ttl_s, ..LifetimeChange::default() }),
+        lifetime: Some(ttl(body.timeout, SHORT_TIMEOUT_S)),
         exposure: source.exposure,
         token_key: caller.key()?.id.clone(),
         ..BranchRequest::default()
@@ -179,9 +220,9 @@ async fn set_ttl(
     services: &Services,
     caller: &Caller,
     sandbox: &Sandbox,
-    timeout: u32,
+    timeout: Option<u32>,
 ) -> Result<()> {
-    let lifetime = Some(LifetimeChange { ttl_s: ttl(timeout), ..LifetimeChange::default() });
+    let lifetime = Some(ttl(timeout, TIMEOUT_S));
     let request = UpdateRequest { sandbox: sandbox.id.clone(), lifetime, ..Default::default() };
     services.sandboxes.update(&caller.without_idempotency(), request).await.map(drop)
 }

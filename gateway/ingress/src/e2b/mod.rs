@@ -10,6 +10,7 @@ mod create;
 mod egress;
 mod envd;
 mod errors;
+mod events;
 mod lifecycle;
 mod paging;
 mod ports;
@@ -21,6 +22,7 @@ mod tokens;
 mod unsupported;
 mod usage;
 mod views;
+mod webhooks;
 
 use std::sync::Arc;
 
@@ -36,7 +38,9 @@ use tower::ServiceExt;
 use crate::{
     ports::PortProxy,
     service::Port,
-    web::{ApiError, AppState, AuditLog, Gate, GatePolicy, bearer, gate, wrap_request},
+    web::{
+        ApiError, AppState, AuditLog, Gate, GatePolicy, ScopedRouter, bearer, gate, wrap_request,
+    },
 };
 
 pub use self::envd::fuzzing;
@@ -47,20 +51,27 @@ const ENVD_PORT: &str = "49983";
 
 /// The control plane.
 pub fn control(services: AppState, audit_log: Arc<AuditLog>) -> Router {
-    let gate = Gate::new(Arc::clone(&services), audit_log, Box::new(E2bPolicy));
-    let authenticated = Router::new()
-        .merge(sandboxes::routes())
-        .merge(lifecycle::routes())
-        .merge(usage::routes())
-        .merge(snapshots::routes())
-        .merge(templates::routes())
-        .merge(secrets::routes());
+    let (authenticated, permissions) = authenticated_routes().into_parts();
+    let gate = Gate::new(Arc::clone(&services), audit_log, Box::new(E2bPolicy), permissions);
     let open = unsupported::routes().merge(templates::signed_routes());
     open.merge(authenticated.route_layer(middleware::from_fn_with_state(gate, gate::enforce)))
         .method_not_allowed_fallback(wrong_method)
         .layer(middleware::map_response(errors::render_control))
         .layer(middleware::from_fn(wrap_request))
         .with_state(services)
+}
+
+/// The routes that take an API key.
+pub fn authenticated_routes() -> ScopedRouter {
+    ScopedRouter::new()
+        .merge(sandboxes::routes())
+        .merge(lifecycle::routes())
+        .merge(events::routes())
+        .merge(usage::routes())
+        .merge(snapshots::routes())
+        .merge(webhooks::routes())
+        .merge(templates::routes())
+        .merge(secrets::routes())
 }
 
 struct E2bPolicy;

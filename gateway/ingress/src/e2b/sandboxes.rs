@@ -1,11 +1,6 @@
 //! `/sandboxes`: finding them, changing their settings and killing them.
 
-use axum::{
-    Extension, Json, Router,
-    extract::State,
-    response::Response,
-    routing::{get, put},
-};
+use axum::{Extension, Json, extract::State, response::Response};
 use coppice_proto::{
     Code, Result,
     api::{Map, Timestamp},
@@ -28,16 +23,22 @@ use super::{
 use crate::{
     ports::PortDomain,
     service::{Caller, SandboxRef, Services, invalid, unavailable_reason},
-    web::{ApiResult, AppState, AuthedJson, AuthedQuery, FromQuery, Path, QueryParams},
+    web::{
+        ApiResult, AppState, AuthedJson, AuthedQuery, FromQuery, Path, Permission, QueryParams,
+        ScopedRouter,
+    },
 };
 
-pub fn routes() -> Router<AppState> {
-    Router::new()
-        .route("/sandboxes", get(list_running).post(create))
-        .route("/v2/sandboxes", get(list).post(create))
-        .route("/sandboxes/{id}", get(detail).delete(kill))
-        .route("/sandboxes/{id}/network", put(set_network))
-        .route("/sandboxes/{id}/paused-retention", put(set_retention))
+pub fn routes() -> ScopedRouter {
+    ScopedRouter::new()
+        .get("/sandboxes", Permission::Read, list_running)
+        .post("/sandboxes", Permission::Manage, create)
+        .get("/v2/sandboxes", Permission::Read, list)
+        .post("/v2/sandboxes", Permission::Manage, create)
+        .get("/sandboxes/{id}", Permission::Read, detail)
+        .delete("/sandboxes/{id}", Permission::Manage, kill)
+        .put("/sandboxes/{id}/network", Permission::Manage, set_network)
+        .put("/sandboxes/{id}/paused-retention", Permission::Manage, set_retention)
 }
 
 /// Returns a sandbox's record. To E2B's clients, a deleted sandbox is not found.

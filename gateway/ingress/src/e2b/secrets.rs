@@ -1,6 +1,6 @@
 //! `/secrets`. They are the tenant's own, and E2B's clients see those whose names are in lower case.
 
-use axum::{Json, Router, extract::State, response::Response, routing::get};
+use axum::{Json, extract::State, response::Response};
 use coppice_proto::{
     Code, Result,
     api::{Map, Timestamp},
@@ -19,17 +19,20 @@ use crate::{
     service::{Caller, Services, invalid},
     web::{
         ApiResult, AppState, AuditDetails, Audited, AuthedJson, AuthedQuery, FromQuery, Path,
-        QueryParams,
+        Permission, QueryParams, ScopedRouter,
     },
 };
 
 /// A secret's id is this prefix and its name.
 const ID_PREFIX: &str = "sec_";
 
-pub fn routes() -> Router<AppState> {
-    Router::new()
-        .route("/secrets", get(list).post(create))
-        .route("/secrets/{id}", get(show).post(replace).delete(remove))
+pub fn routes() -> ScopedRouter {
+    ScopedRouter::new()
+        .get("/secrets", Permission::ReadTenant, list)
+        .post("/secrets", Permission::ManageTenant, create)
+        .get("/secrets/{id}", Permission::ReadTenant, show)
+        .post("/secrets/{id}", Permission::ManageTenant, replace)
+        .delete("/secrets/{id}", Permission::ManageTenant, remove)
 }
 
 #[derive(Serialize, Deserialize)]

@@ -1,12 +1,7 @@
 //! Snapshots. E2B names one `name:tag`, in characters that a snapshot's own name does not allow. So
 //! the two parts are labels, which a later snapshot of that name takes from the one that has them.
 
-use axum::{
-    Json, Router,
-    extract::State,
-    response::Response,
-    routing::{get, post},
-};
+use axum::{Json, extract::State, response::Response};
 use coppice_proto::{
     Code, Error, Result, SnapshotId,
     api::Map,
@@ -21,19 +16,22 @@ use super::{
     templates,
 };
 use crate::{
-    service::{Caller, Services, SnapshotRef, invalid},
+    service::{Caller, E2B_NAME_LABEL as NAME_LABEL, Services, SnapshotRef, invalid},
     web::{
         ApiResult, AppState, AuditDetails, Audited, AuthedJson, AuthedQuery, FromQuery, Path,
-        QueryParams,
+        Permission, QueryParams, ScopedRouter,
     },
 };
 
-const NAME_LABEL: &str = "e2b.name";
 const TAG_LABEL: &str = "e2b.tag";
 const DEFAULT_TAG: &str = "default";
 
-pub fn routes() -> Router<AppState> {
-    Router::new().route("/sandboxes/{id}/snapshots", post(take)).route("/snapshots", get(list))
+pub fn routes() -> ScopedRouter {
+    ScopedRouter::new().post("/sandboxes/{id}/snapshots", Permission::Manage, take).get(
+        "/snapshots",
+        Permission::Read,
+        list,
+    )
 }
 
 /// Finds a snapshot by its id, its E2B name or its native name, with or without a tag.

@@ -1,6 +1,6 @@
 //! Metrics and logs, from a sandbox's history. Neither wakes the sandbox.
 
-use axum::{Json, Router, extract::State, routing::get};
+use axum::{Json, extract::State};
 use coppice_proto::{
     Code, Result,
     api::{Map, Metrics, NetworkOutcome, Page, Timestamp},
@@ -11,7 +11,9 @@ use serde_json::{Value, json};
 use super::errors::is_not_running;
 use crate::{
     service::{Caller, SandboxRef, Services, invalid},
-    web::{ApiResult, AppState, AuthedQuery, FromQuery, Path, QueryParams},
+    web::{
+        ApiResult, AppState, AuthedQuery, FromQuery, Path, Permission, QueryParams, ScopedRouter,
+    },
 };
 
 /// A client that asks for metrics up to now has read its clock a moment ago, and rounded it down.
@@ -20,11 +22,11 @@ const LOG_ENTRIES: usize = 1000;
 /// From the least severe.
 const LEVELS: [&str; 4] = ["debug", "info", "warn", "error"];
 
-pub fn routes() -> Router<AppState> {
-    Router::new()
-        .route("/sandboxes/{id}/metrics", get(metrics))
-        .route("/sandboxes/{id}/logs", get(old_logs))
-        .route("/v2/sandboxes/{id}/logs", get(logs))
+pub fn routes() -> ScopedRouter {
+    ScopedRouter::new()
+        .get("/sandboxes/{id}/metrics", Permission::Read, metrics)
+        .get("/sandboxes/{id}/logs", Permission::Read, old_logs)
+        .get("/v2/sandboxes/{id}/logs", Permission::Read, logs)
 }
 
 /// In seconds since 1970.

@@ -3,7 +3,7 @@
 use coppice_proto::{
     Result,
     api::Timestamp,
-    cluster::{Sandbox, State, template_name},
+    cluster::{Sandbox, Scope, State, template_name},
 };
 use serde_json::{Value, json};
 
@@ -63,7 +63,6 @@ pub fn listed(sandbox: &Sandbox) -> Value {
     let paused_ms = sandbox.last_checkpoint_unix_ms.filter(|_| sandbox.state() == State::Suspended);
     let end_ms =
         sandbox.expires_unix_ms.or(paused_ms).unwrap_or(sandbox.created_unix_ms + FOREVER_MS);
-    let deleted_ms = paused_ms.zip(retain_s).map(|(since, kept)| since + u64::from(kept) * 1000);
     json!({
         "sandboxID": sandbox.id,
         "templateID": template_name(&sandbox.template),
@@ -78,7 +77,7 @@ pub fn listed(sandbox: &Sandbox) -> Value {
         "diskSizeMB": size.disk_mib,
         "metadata": sandbox.labels,
         "pausedRetentionSeconds": retain_s,
-        "expiresAt": deleted_ms.map(Timestamp::from_unix_ms),
+        "expiresAt": sandbox.retained_until_unix_ms.map(Timestamp::from_unix_ms),
     })
 }
 
@@ -89,10 +88,12 @@ pub async fn detail(
     sandbox: &Sandbox,
 ) -> Result<Value> {
     let lifetime = sandbox.lifetime.unwrap_or_default();
-    let binding = services.auth.record_binding(caller, sandbox).await?;
     let mut detail = listed(sandbox);
-    detail["envdAccessToken"] =
-        Token::Access.of(&services.auth.signer()?, &sandbox.id, &binding).into();
+    if caller.grant().allows(Scope::Use) {
+        let binding = services.auth.record_binding(caller, sandbox).await?;
+        detail["envdAccessToken"] =
+            Token::Access.of(&services.auth.signer()?, &sandbox.id, &binding).into();
+    }
     detail["domain"] = domain.authority().into();
     detail["lifecycle"] = json!({
         "autoResume": lifetime.auto_resume,

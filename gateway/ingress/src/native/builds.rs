@@ -29,6 +29,7 @@ pub fn routes() -> OpenApiRouter<AppState> {
 /// Get a build
 #[utoipa::path(
     get, path = "/v1/builds/{build}", tag = "templates", params(("build" = String, Path)),
+    security(("key" = ["read", "tenant"])),
     responses((status = 200, description = "Its record.", body = Build)),
 )]
 async fn get_build(
@@ -42,6 +43,7 @@ async fn get_build(
 /// Get a build's log so far
 #[utoipa::path(
     get, path = "/v1/builds/{build}/log", tag = "templates", params(("build" = String, Path)),
+    security(("key" = ["read", "tenant"])),
     responses((status = 200, description = "All of it, in order.", body = Page<BuildLine>)),
 )]
 async fn build_log(
@@ -63,6 +65,7 @@ async fn build_log(
         ("build" = String, Path),
         ("Last-Event-ID" = Option<String>, Header, description = "Resume after this event."),
     ),
+    security(("key" = ["read", "tenant"])),
     responses((
         status = 200, description = "Server-sent events.", body = String,
         content_type = "text/event-stream",
@@ -108,6 +111,7 @@ async fn follow_build(
 /// The steps that it finished are kept for the next.
 #[utoipa::path(
     post, path = "/v1/builds/{build}/cancel", tag = "templates", params(("build" = String, Path)),
+    security(("key" = ["manage", "tenant"])),
     responses((status = 200, description = "The build has ended, now or earlier.", body = Build)),
 )]
 async fn cancel_build(
@@ -121,6 +125,7 @@ async fn cancel_build(
 /// See whether a build file has been uploaded
 #[utoipa::path(
     get, path = "/v1/build-files/{name}", tag = "templates", params(("name" = String, Path)),
+    security(("key" = ["read", "tenant"])),
     responses((status = 200, description = "The file exists.", body = BuildFile)),
 )]
 async fn get_build_file(
@@ -138,6 +143,7 @@ async fn get_build_file(
     put, path = "/v1/build-files/{name}", tag = "templates",
     params(("name" = String, Path, description = "Any name. Use a digest to avoid uploading twice.")),
     request_body(content = Binary, content_type = "application/x-tar"),
+    security(("key" = ["manage", "tenant"])),
     responses((status = 200, description = "It is in the store.", body = BuildFile)),
 )]
 async fn put_build_file(
@@ -153,6 +159,7 @@ async fn put_build_file(
 /// Forget your build files, and the results of your builds' steps
 #[utoipa::path(
     delete, path = "/v1/build-cache", tag = "templates",
+    security(("key" = ["manage", "tenant"])),
     responses((status = 204, description = "The cache is empty. Templates are not affected.")),
 )]
 async fn clear_build_cache(

@@ -22,6 +22,7 @@ pub fn routes() -> OpenApiRouter<AppState> {
 /// Needs an admin key.
 #[utoipa::path(
     post, path = "/v1/cluster/verify", tag = "cluster",
+    security(("key" = ["admin"])),
     responses((status = 200, description = "It ran; see `faults`.", body = Verification)),
 )]
 async fn verify(
@@ -36,6 +37,7 @@ async fn verify(
 /// Needs an admin key.
 #[utoipa::path(
     post, path = "/v1/cluster/collect", tag = "cluster",
+    security(("key" = ["admin"])),
     responses((status = 200, description = "The round's results.", body = Collection)),
 )]
 async fn collect(
@@ -51,6 +53,7 @@ async fn collect(
 /// request fails while a worker has neither reconnected nor been declared lost.
 #[utoipa::path(
     post, path = "/v1/cluster/collect/release", tag = "cluster",
+    security(("key" = ["admin"])),
     responses((status = 204, description = "Collection is no longer on hold.")),
 )]
 async fn release_collection(
@@ -66,6 +69,7 @@ async fn release_collection(
 /// Needs an admin key.
 #[utoipa::path(
     get, path = "/v1/cluster/backups", tag = "cluster",
+    security(("key" = ["admin"])),
     responses((status = 200, description = "The oldest first.", body = Page<Backup>)),
 )]
 async fn list_backups(
@@ -80,6 +84,7 @@ async fn list_backups(
 /// Needs an admin key.
 #[utoipa::path(
     post, path = "/v1/cluster/backups", tag = "cluster",
+    security(("key" = ["admin"])),
     responses((status = 201, description = "It is in the store.", body = Backup)),
 )]
 async fn take_backup(
@@ -96,6 +101,7 @@ async fn take_backup(
 #[utoipa::path(
     delete, path = "/v1/cluster/backups/{backup}", tag = "cluster",
     params(("backup" = String, Path, description = "A backup's id.")),
+    security(("key" = ["admin"])),
     responses((status = 204, description = "Collection will free what only it needed.")),
 )]
 async fn delete_backup(
@@ -112,6 +118,7 @@ async fn delete_backup(
 /// Needs an admin key. It tells which releases of a VMM the workers must keep.
 #[utoipa::path(
     get, path = "/v1/cluster/classes", tag = "cluster",
+    security(("key" = ["admin"])),
     responses((status = 200, description = "By name.", body = Page<ClassUse>)),
 )]
 async fn list_classes(

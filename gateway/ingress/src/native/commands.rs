@@ -62,6 +62,7 @@ impl FromQuery for FromHistory {
 #[utoipa::path(
     post, path = "/v1/sandboxes/{sandbox}/commands", tag = "commands",
     params(("sandbox" = String, Path)), request_body = RunCommand,
+    security(("key" = ["use"])),
     responses(
         (status = 201, description = "It has started.", body = Command),
         (
@@ -127,6 +128,7 @@ fn spec(body: RunCommand) -> Result<CommandSpec> {
         ("sandbox" = String, Path),
         ("history" = Option<bool>, Query, description = "Read the history, and wake nothing."),
     ),
+    security(("key" = ["read"])),
     responses((status = 200, description = "Oldest first.", body = Page<Command>)),
 )]
 async fn list_commands(
@@ -149,6 +151,7 @@ async fn list_commands(
         ("wait_s" = Option<u32>, Query, description = "Wait up to this long for it to end."),
         ("history" = Option<bool>, Query, description = "Read the history, and wake nothing."),
     ),
+    security(("key" = ["read"])),
     responses((status = 200, description = "The command, without its output.", body = Command)),
 )]
 async fn get_command(
@@ -176,6 +179,7 @@ async fn get_command(
         ("history" = Option<bool>, Query, description = "Read the history, and wake nothing."),
         ("Last-Event-ID" = Option<String>, Header, description = "Begin after this event."),
     ),
+    security(("key" = ["read"])),
     responses((
         status = 200, description = "Server-sent events.",
         body = String, content_type = "text/event-stream",
@@ -205,6 +209,7 @@ async fn follow_command(
         ("close" = Option<bool>, Query, description = "Close it after these bytes."),
     ),
     request_body(content = Binary, content_type = "application/octet-stream"),
+    security(("key" = ["use"])),
     responses((status = 204, description = "It is written.")),
 )]
 async fn write_stdin(
@@ -227,6 +232,7 @@ async fn write_stdin(
 #[utoipa::path(
     post, path = "/v1/sandboxes/{sandbox}/commands/{command}/signal", tag = "commands",
     params(("sandbox" = String, Path), ("command" = String, Path)), request_body = SendSignal,
+    security(("key" = ["use"])),
     responses((status = 204, description = "It is sent.")),
 )]
 async fn signal_command(
@@ -242,6 +248,7 @@ async fn signal_command(
 #[utoipa::path(
     post, path = "/v1/sandboxes/{sandbox}/commands/{command}/resize", tag = "commands",
     params(("sandbox" = String, Path), ("command" = String, Path)), request_body = TerminalSize,
+    security(("key" = ["use"])),
     responses((status = 204, description = "It is resized.")),
 )]
 async fn resize_terminal(

@@ -50,6 +50,7 @@ impl FromQuery for DiffOptions {
         ("limit" = Option<u32>, Query),
         ("cursor" = Option<String>, Query),
     ),
+    security(("key" = ["read"])),
     responses((status = 200, description = "Sorted by path.", body = Page<DiffEntry>)),
 )]
 async fn diff_sandbox(
@@ -75,6 +76,7 @@ async fn diff_sandbox(
         ("limit" = Option<u32>, Query),
         ("cursor" = Option<String>, Query),
     ),
+    security(("key" = ["read"])),
     responses((status = 200, description = "Sorted by path.", body = Page<DiffEntry>)),
 )]
 async fn diff_snapshot(
@@ -97,6 +99,7 @@ async fn diff_snapshot(
         ("path" = Option<String>, Query, description = "The absolute path that names start from."),
         ("exclude" = Option<Vec<String>>, Query),
     ),
+    security(("key" = ["read"])),
     responses((
         status = 200, description = "A unified diff that `git apply` takes.",
         body = Binary, content_type = "text/x-diff",
@@ -124,6 +127,7 @@ async fn get_sandbox_patch(
         ("path" = Option<String>, Query, description = "The absolute path that names start from."),
         ("exclude" = Option<Vec<String>>, Query),
     ),
+    security(("key" = ["read"])),
     responses((
         status = 200, description = "A unified diff that `git apply` takes.",
         body = Binary, content_type = "text/x-diff",

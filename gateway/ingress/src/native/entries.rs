@@ -59,6 +59,7 @@ impl FromQuery for Recursive {
         ("path_base64" = Option<String>, Query),
         ("user" = Option<String>, Query),
     ),
+    security(("key" = ["read"])),
     responses((status = 200, description = "The entry's metadata.", body = Entry)),
 )]
 async fn stat_file(
@@ -95,6 +96,7 @@ pub async fn stat(
         ("limit" = Option<u32>, Query),
         ("cursor" = Option<String>, Query),
     ),
+    security(("key" = ["read"])),
     responses((status = 200, description = "A page of what it holds.", body = Page<Entry>)),
 )]
 async fn list_folder(
@@ -122,6 +124,7 @@ pub async fn list(
     post, path = "/v1/sandboxes/{sandbox}/files/mkdir", tag = "files",
     params(("sandbox" = String, Path)),
     request_body = MakeFolder,
+    security(("key" = ["use"])),
     responses(
         (status = 201, description = "It was made.", body = Entry),
         (status = 200, description = "It was there already.", body = Entry),
@@ -142,6 +145,7 @@ async fn make_folder(
     post, path = "/v1/sandboxes/{sandbox}/files/move", tag = "files",
     params(("sandbox" = String, Path)),
     request_body = MoveFile,
+    security(("key" = ["use"])),
     responses((status = 200, description = "It is at its destination.", body = Entry)),
 )]
 async fn move_file(
@@ -168,6 +172,7 @@ async fn move_file(
         ("recursive" = Option<bool>, Query, description = "Also watch its subdirectories."),
         ("Last-Event-ID" = Option<String>, Header, description = "Resume after this event."),
     ),
+    security(("key" = ["read"])),
     responses((
         status = 200, description = "Its changes.",
         body = FileChange, content_type = "text/event-stream",

@@ -60,6 +60,7 @@ impl FromQuery for Mode {
         ("user" = Option<String>, Query),
         ("Range" = Option<String>, Header, description = "One range, such as `bytes=0-99`."),
     ),
+    security(("key" = ["read"])),
     responses((
         status = 206, description = "The range.",
         body = Binary, content_type = "application/octet-stream",
@@ -107,6 +108,7 @@ pub async fn send_file(
         ("mode" = Option<String>, Query, description = "Permissions in octal, such as `755`."),
     ),
     request_body(content = Binary, content_type = "application/octet-stream"),
+    security(("key" = ["use"])),
     responses((status = 204, description = "It is in place.")),
 )]
 async fn write_file(
@@ -129,6 +131,7 @@ async fn write_file(
         ("path" = String, Query),
         ("user" = Option<String>, Query),
     ),
+    security(("key" = ["use"])),
     responses((status = 204, description = "It was deleted.")),
 )]
 async fn remove_file(
@@ -149,6 +152,7 @@ async fn remove_file(
         ("path_base64" = Option<String>, Query),
         ("user" = Option<String>, Query),
     ),
+    security(("key" = ["read"])),
     responses((
         status = 200, description = "Its content, with names relative to the directory.",
         body = Binary, content_type = "application/x-tar",
@@ -185,6 +189,7 @@ pub async fn send_archive(
         ("user" = Option<String>, Query, description = "Who owns what is made."),
     ),
     request_body(content = Binary, content_type = "application/x-tar"),
+    security(("key" = ["use"])),
     responses((status = 204, description = "It is unpacked.")),
 )]
 async fn write_archive(

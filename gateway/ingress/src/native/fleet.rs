@@ -37,6 +37,7 @@ pub fn routes() -> OpenApiRouter<AppState> {
 /// With no leader it has a `problem`, which schedulers answer, and where sandboxes last ran.
 #[utoipa::path(
     get, path = "/v1/cluster", tag = "cluster",
+    security(("key" = ["admin"])),
     responses((status = 200, description = "Members, workers, load and pools.", body = Cluster)),
 )]
 async fn get_cluster(
@@ -49,6 +50,7 @@ async fn get_cluster(
 /// List the schedulers
 #[utoipa::path(
     get, path = "/v1/cluster/members", tag = "cluster",
+    security(("key" = ["admin"])),
     responses((status = 200, description = "By name.", body = Page<Member>)),
 )]
 async fn list_members(
@@ -61,6 +63,7 @@ async fn list_members(
 /// Add a scheduler
 #[utoipa::path(
     post, path = "/v1/cluster/members", tag = "cluster", request_body = AddMember,
+    security(("key" = ["admin"])),
     responses((status = 201, description = "The scheduler has caught up, and votes.", body = Member)),
 )]
 async fn add_member(
@@ -76,6 +79,7 @@ async fn add_member(
 #[utoipa::path(
     delete, path = "/v1/cluster/members/{member}", tag = "cluster",
     params(("member" = String, Path, description = "A scheduler's name.")),
+    security(("key" = ["admin"])),
     responses((status = 204, description = "It has left the group.")),
 )]
 async fn remove_member(
@@ -90,6 +94,7 @@ async fn remove_member(
 /// List the workers
 #[utoipa::path(
     get, path = "/v1/cluster/workers", tag = "cluster",
+    security(("key" = ["admin"])),
     responses((status = 200, description = "By name.", body = Page<Worker>)),
 )]
 async fn list_workers(
@@ -102,6 +107,7 @@ async fn list_workers(
 /// Get a worker
 #[utoipa::path(
     get, path = "/v1/cluster/workers/{worker}", tag = "cluster", params(("worker" = String, Path)),
+    security(("key" = ["admin"])),
     responses((status = 200, description = "Its state and load.", body = Worker)),
 )]
 async fn get_worker(
@@ -118,6 +124,7 @@ type Changed = ApiResult<(Audited, Json<WorkerChange>)>;
 #[utoipa::path(
     post, path = "/v1/cluster/workers/{worker}/cordon", tag = "cluster",
     params(("worker" = String, Path)), request_body = ChangeWorker,
+    security(("key" = ["admin"])),
     responses((status = 200, description = "The worker keeps its current sandboxes.", body = WorkerChange)),
 )]
 async fn cordon(
@@ -132,6 +139,7 @@ async fn cordon(
 #[utoipa::path(
     post, path = "/v1/cluster/workers/{worker}/uncordon", tag = "cluster",
     params(("worker" = String, Path)), request_body = ChangeWorker,
+    security(("key" = ["admin"])),
     responses((status = 200, description = "It takes sandboxes again.", body = WorkerChange)),
 )]
 async fn uncordon(
@@ -146,6 +154,7 @@ async fn uncordon(
 #[utoipa::path(
     post, path = "/v1/cluster/workers/{worker}/drain", tag = "cluster",
     params(("worker" = String, Path)), request_body = ChangeWorker,
+    security(("key" = ["admin"])),
     responses((status = 200, description = "Each sandbox has moved or is stuck.", body = WorkerChange)),
 )]
 async fn drain(
@@ -163,6 +172,7 @@ async fn drain(
 #[utoipa::path(
     post, path = "/v1/cluster/workers/{worker}/declare-lost", tag = "cluster",
     params(("worker" = String, Path)), request_body = ChangeWorker,
+    security(("key" = ["admin"])),
     responses((status = 200, description = "The outcome for each sandbox.", body = WorkerChange)),
 )]
 async fn declare_lost(
@@ -191,6 +201,7 @@ async fn change(
 /// Every node refuses its calls until it joins again with a token that is made after this.
 #[utoipa::path(
     post, path = "/v1/cluster/revocations", tag = "cluster", request_body = RevokeNode,
+    security(("key" = ["admin"])),
     responses((status = 201, description = "The revocation is recorded.", body = Revocation)),
 )]
 async fn revoke_node(
@@ -205,6 +216,7 @@ async fn revoke_node(
 /// List the warm pools
 #[utoipa::path(
     get, path = "/v1/pools", tag = "pools",
+    security(("key" = ["read", "tenant"])),
     responses((status = 200, description = "All of them.", body = Page<Pool>)),
 )]
 async fn list_pools(
@@ -220,6 +232,7 @@ async fn list_pools(
 #[utoipa::path(
     put, path = "/v1/pools/{template}", tag = "pools", request_body = SetPool,
     params(("template" = String, Path, description = "Such as `base`.")),
+    security(("key" = ["admin"])),
     responses((status = 200, description = "It is recorded, and fills from now.", body = Pool)),
 )]
 async fn set_pool(

@@ -36,6 +36,7 @@ impl FromQuery for Labels {
         ("label" = Option<Vec<String>>, Query),
         ("Last-Event-ID" = Option<String>, Header, description = "Begin after this event."),
     ),
+    security(("key" = ["read"])),
     responses((
         status = 200, description = "Server-sent events.",
         body = String, content_type = "text/event-stream",

@@ -33,6 +33,7 @@ impl FromQuery for Period {
 #[utoipa::path(
     get, path = "/v1/sandboxes/{sandbox}/metrics", tag = "sandboxes",
     params(("sandbox" = String, Path)),
+    security(("key" = ["read"])),
     responses((status = 200, description = "What it uses now, or used last.", body = Metrics)),
 )]
 async fn get_metrics(
@@ -63,6 +64,7 @@ async fn get_metrics(
         ("from" = Option<Timestamp>, Query, description = "Leave out the samples before this."),
         ("to" = Option<Timestamp>, Query, description = "Leave out the samples after this."),
     ),
+    security(("key" = ["read"])),
     responses((status = 200, description = "Oldest first.", body = Page<MetricSample>)),
 )]
 async fn list_metrics(

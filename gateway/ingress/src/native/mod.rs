@@ -5,8 +5,10 @@ mod cluster;
 mod commands;
 mod diffs;
 mod entries;
+mod events;
 mod files;
 mod fleet;
+mod keys;
 mod lifecycle;
 mod metrics;
 mod network;
@@ -18,8 +20,11 @@ mod snapshot_files;
 mod snapshots;
 mod sse;
 mod templates;
+mod tenant_settings;
 mod tenants;
 mod timelines;
+mod usage;
+mod webhooks;
 mod websocket;
 
 use std::sync::Arc;
@@ -37,6 +42,7 @@ pub fn router(services: AppState, audit_log: Arc<AuditLog>) -> Router {
     let authenticated = OpenApiRouter::new()
         .merge(sandboxes::routes())
         .merge(lifecycle::routes())
+        .merge(events::routes())
         .merge(commands::routes())
         .merge(files::routes())
         .merge(entries::routes())
@@ -46,14 +52,19 @@ pub fn router(services: AppState, audit_log: Arc<AuditLog>) -> Router {
         .merge(snapshot_files::routes())
         .merge(diffs::routes())
         .merge(timelines::routes())
+        .merge(usage::routes())
         .merge(network::routes())
+        .merge(webhooks::routes())
         .merge(templates::routes())
         .merge(builds::routes())
         .merge(cluster::routes())
         .merge(fleet::routes())
+        .merge(keys::routes())
+        .merge(tenant_settings::routes())
         .merge(tenants::routes());
     let policy = Box::new(NativePolicy::new(authenticated.get_openapi()));
-    let gate = Gate::new(Arc::clone(&services), audit_log, policy);
+    let permissions = policy::permissions(authenticated.get_openapi());
+    let gate = Gate::new(Arc::clone(&services), audit_log, policy, permissions);
     let (router, paths) = OpenApiRouter::new()
         .routes(routes!(health))
         .routes(routes!(readiness))

@@ -27,6 +27,7 @@ pub fn routes() -> OpenApiRouter<AppState> {
 #[utoipa::path(
     put, path = "/v1/sandboxes/{sandbox}/network", tag = "network",
     params(("sandbox" = String, Path)), request_body = Network,
+    security(("key" = ["manage"])),
     responses((
         status = 200, body = Sandbox,
         description = "It is in force, and the connections that it does not allow have ended.",
@@ -46,6 +47,7 @@ async fn set_network(
 #[utoipa::path(
     get, path = "/v1/sandboxes/{sandbox}/network/log", tag = "network",
     params(("sandbox" = String, Path)),
+    security(("key" = ["read"])),
     responses((status = 200, description = "Oldest first.", body = Page<NetworkRecord>)),
 )]
 async fn network_log(
@@ -59,6 +61,7 @@ async fn network_log(
 /// List secrets
 #[utoipa::path(
     get, path = "/v1/secrets", tag = "network",
+    security(("key" = ["read", "tenant"])),
     responses((status = 200, description = "By name, with no values.", body = Page<Secret>)),
 )]
 async fn list_secrets(
@@ -73,6 +76,7 @@ async fn list_secrets(
     put, path = "/v1/secrets/{name}", tag = "network",
     params(("name" = String, Path, description = "Up to 64 letters, digits, `_` and `-`.")),
     request_body = SetSecret,
+    security(("key" = ["manage", "tenant"])),
     responses((status = 204, description = "Every sandbox that uses it has the new value.")),
 )]
 async fn set_secret(
@@ -90,6 +94,7 @@ async fn set_secret(
 /// The requests that would carry it are refused from then on.
 #[utoipa::path(
     delete, path = "/v1/secrets/{name}", tag = "network", params(("name" = String, Path)),
+    security(("key" = ["manage", "tenant"])),
     responses((status = 204, description = "No sandbox can use it any more.")),
 )]
 async fn delete_secret(

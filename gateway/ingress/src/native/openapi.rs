@@ -38,8 +38,10 @@ pub fn document(handlers: OpenApi) -> String {
         .version("1")
         .description(Some(
             "Linux microVMs that can be suspended, restored and branched. Requests refuse unknown \
-             fields. Responses may gain fields, states and error codes. All of /v1/cluster needs an \
-             admin key.",
+             fields. Responses may gain fields, states and error codes. Each route's `security` \
+             names the scope that it needs: `read`, `use` or `manage`, of which each includes those \
+             before it. With `tenant` the key must not be limited to a sandbox or to labels, and \
+             `admin` means an admin key.",
         ))
         .build();
     let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));

@@ -1,40 +1,45 @@
-//! How the gate treats the native API: where its key is, what is audited, and what needs an admin.
+//! How the gate treats the native API: where its key is, what is audited, and what each route needs.
 
 use std::collections::HashMap;
 
 use coppice_proto::{ApiKey, Result};
 use http::{HeaderMap, Method};
-use utoipa::openapi::OpenApi;
+use serde_json::json;
+use utoipa::openapi::{OpenApi, path::Operation};
 
-use crate::web::{GatePolicy, bearer};
+use crate::web::{GatePolicy, Permission, Permissions, bearer};
 
 /// The routes with these tags act inside a sandbox. They are frequent, and concern only the tenant.
 const UNAUDITED_TAGS: [&str; 2] = ["commands", "files"];
 
+/// What a handler may state, as in `security(("key" = ["manage", "tenant"]))`.
+const ROLES: [(&[&str], Permission); 6] = [
+    (&["read"], Permission::Read),
+    (&["use"], Permission::Use),
+    (&["manage"], Permission::Manage),
+    (&["read", "tenant"], Permission::ReadTenant),
+    (&["manage", "tenant"], Permission::ManageTenant),
+    (&["admin"], Permission::Admin),
+];
+
 pub struct NativePolicy {
     /// The names of the calls that are audited, by route and method.
-    actions: HashMap<String, Vec<(Method, String)>>,
+    actions: HashMap<String, HashMap<Method, String>>,
 }
 
 impl NativePolicy {
     /// A call is audited under its operation id in the OpenAPI document.
     pub fn new(api: &OpenApi) -> Self {
-        let actions = api.paths.paths.iter().map(|(route, path)| {
-            let calls = [
-                (Method::GET, path.get.as_ref().filter(|_| is_admin_route(route))),
-                (Method::POST, path.post.as_ref()),
-                (Method::PUT, path.put.as_ref()),
-                (Method::PATCH, path.patch.as_ref()),
-                (Method::DELETE, path.delete.as_ref()),
-            ];
-            let audited = calls.into_iter().filter_map(|(method, call)| {
-                let inside =
-                    call?.tags.iter().flatten().any(|tag| UNAUDITED_TAGS.contains(&&**tag));
-                Some((method, call?.operation_id.clone().filter(|_| !inside)?))
-            });
-            (route.clone(), audited.collect())
-        });
-        Self { actions: actions.collect() }
+        let mut actions = HashMap::<_, HashMap<_, _>>::new();
+        for (method, route, call) in operations(api) {
+            let inside = call.tags.iter().flatten().any(|tag| UNAUDITED_TAGS.contains(&&**tag));
+            let is_plain_read =
+                method == Method::GET && permission(call) != Some(Permission::Admin);
+            if let Some(name) = call.operation_id.clone().filter(|_| !inside && !is_plain_read) {
+                actions.entry(route.to_owned()).or_default().insert(method, name);
+            }
+        }
+        Self { actions }
     }
 }
 
@@ -44,14 +49,38 @@ impl GatePolicy for NativePolicy {
     }
 
     fn audit_action(&self, method: &Method, route: &str) -> Option<String> {
-        self.actions.get(route)?.iter().find(|(it, _)| it == method).map(|(_, it)| it.clone())
-    }
-
-    fn needs_admin(&self, route: &str) -> bool {
-        is_admin_route(route)
+        self.actions.get(route)?.get(method).cloned()
     }
 }
 
-fn is_admin_route(route: &str) -> bool {
-    route.starts_with("/v1/cluster")
+/// The gate enforces what the OpenAPI document says, so the two cannot disagree.
+pub fn permissions(api: &OpenApi) -> Permissions {
+    let mut permissions = Permissions::default();
+    for (method, route, call) in operations(api) {
+        if let Some(permission) = permission(call) {
+            permissions.insert(method, route, permission);
+        }
+    }
+    permissions
+}
+
+fn permission(call: &Operation) -> Option<Permission> {
+    let stated = json!(call.security);
+    let known = ROLES.iter().find(|(roles, _)| stated == json!([{"key": roles}]));
+    known.map(|(_, permission)| *permission)
+}
+
+fn operations(api: &OpenApi) -> impl Iterator<Item = (Method, &str, &Operation)> {
+    api.paths.paths.iter().flat_map(|(route, path)| {
+        let calls = [
+            (Method::GET, &path.get),
+            (Method::POST, &path.post),
+            (Method::PUT, &path.put),
+            (Method::PATCH, &path.patch),
+            (Method::DELETE, &path.delete),
+        ];
+        calls
+            .into_iter()
+            .filter_map(|(method, call)| Some((method, route.as_str(), call.as_ref()?)))
+    })
 }

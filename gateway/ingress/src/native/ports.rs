@@ -24,6 +24,7 @@ pub fn routes() -> OpenApiRouter<AppState> {
     post, path = "/v1/sandboxes/{sandbox}/ports/{port}/url", tag = "ports",
     params(("sandbox" = String, Path), ("port" = u16, Path, description = "A TCP port.")),
     request_body = CreatePortUrl,
+    security(("key" = ["use"])),
     responses((status = 200, description = "They work on every gateway.", body = PortUrl)),
 )]
 async fn create_port_url(
@@ -44,6 +45,7 @@ async fn create_port_url(
 #[utoipa::path(
     get, path = "/v1/sandboxes/{sandbox}/ports/{port}/tunnel", tag = "ports",
     params(("sandbox" = String, Path), ("port" = u16, Path, description = "A TCP port.")),
+    security(("key" = ["use"])),
     responses((status = 101, description = "The port has accepted the connection.")),
 )]
 async fn open_tunnel(

@@ -32,6 +32,7 @@ pub fn routes() -> OpenApiRouter<AppState> {
         ("user" = Option<String>, Query),
         ("Range" = Option<String>, Header, description = "One range, such as `bytes=0-99`."),
     ),
+    security(("key" = ["read"])),
     responses((
         status = 206, description = "The range.",
         body = Binary, content_type = "application/octet-stream",
@@ -62,6 +63,7 @@ async fn read_snapshot_file(
         ("path_base64" = Option<String>, Query),
         ("user" = Option<String>, Query),
     ),
+    security(("key" = ["read"])),
     responses((
         status = 200, description = "Its content, with names relative to the directory.",
         body = Binary, content_type = "application/x-tar",
@@ -88,6 +90,7 @@ async fn read_snapshot_archive(
         ("path_base64" = Option<String>, Query),
         ("user" = Option<String>, Query),
     ),
+    security(("key" = ["read"])),
     responses((status = 200, description = "The entry's metadata.", body = Entry)),
 )]
 async fn stat_snapshot_file(
@@ -112,6 +115,7 @@ async fn stat_snapshot_file(
         ("limit" = Option<u32>, Query),
         ("cursor" = Option<String>, Query),
     ),
+    security(("key" = ["read"])),
     responses((status = 200, description = "A page of what it holds.", body = Page<Entry>)),
 )]
 async fn list_snapshot_folder(

@@ -40,6 +40,7 @@ impl FromQuery for SnapshotFilter {
 #[utoipa::path(
     post, path = "/v1/sandboxes/{sandbox}/snapshots", tag = "snapshots",
     params(("sandbox" = String, Path)), request_body = CreateSnapshot,
+    security(("key" = ["manage"])),
     responses((status = 201, description = "It is durable; the sandbox runs on.", body = Snapshot)),
 )]
 async fn create_snapshot(
@@ -59,6 +60,7 @@ async fn create_snapshot(
 #[utoipa::path(
     post, path = "/v1/snapshots/{snapshot}/keep", tag = "snapshots",
     params(("snapshot" = String, Path)), request_body = CreateSnapshot,
+    security(("key" = ["manage"])),
     responses((status = 201, description = "The new snapshot.", body = Snapshot)),
 )]
 async fn keep_snapshot(
@@ -82,6 +84,7 @@ async fn keep_snapshot(
         ("limit" = Option<u32>, Query),
         ("cursor" = Option<String>, Query),
     ),
+    security(("key" = ["read"])),
     responses((status = 200, description = "Oldest first.", body = Page<Snapshot>)),
 )]
 async fn list_snapshots(
@@ -103,6 +106,7 @@ async fn list_snapshots(
 /// Get a snapshot
 #[utoipa::path(
     get, path = "/v1/snapshots/{snapshot}", tag = "snapshots", params(("snapshot" = String, Path)),
+    security(("key" = ["read"])),
     responses((status = 200, description = "Its record.", body = Snapshot)),
 )]
 async fn get_snapshot(
@@ -119,6 +123,7 @@ async fn get_snapshot(
 #[utoipa::path(
     delete, path = "/v1/snapshots/{snapshot}", tag = "snapshots",
     params(("snapshot" = String, Path)),
+    security(("key" = ["manage"])),
     responses((status = 204, description = "It is deleted.")),
 )]
 async fn delete_snapshot(
@@ -134,6 +139,7 @@ async fn delete_snapshot(
 #[utoipa::path(
     get, path = "/v1/snapshots/{snapshot}/disk", tag = "snapshots",
     params(("snapshot" = String, Path)),
+    security(("key" = ["read"])),
     responses((
         status = 200, description = "A raw image, with its Content-Length.",
         body = Binary, content_type = "application/octet-stream",

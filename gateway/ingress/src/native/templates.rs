@@ -21,6 +21,7 @@ pub fn routes() -> OpenApiRouter<AppState> {
 /// List templates
 #[utoipa::path(
     get, path = "/v1/templates", tag = "templates",
+    security(("key" = ["read"])),
     responses((status = 200, description = "All of them.", body = Page<Template>)),
 )]
 async fn list_templates(
@@ -34,6 +35,7 @@ async fn list_templates(
 #[utoipa::path(
     get, path = "/v1/templates/{name}", tag = "templates",
     params(("name" = String, Path, description = "Such as `base`.")),
+    security(("key" = ["read"])),
     responses((status = 200, description = "Its record.", body = Template)),
 )]
 async fn get_template(
@@ -49,6 +51,7 @@ async fn get_template(
 /// The sandboxes and snapshots that came from it are not harmed.
 #[utoipa::path(
     delete, path = "/v1/templates/{name}", tag = "templates", params(("name" = String, Path)),
+    security(("key" = ["manage", "tenant"])),
     responses((status = 204, description = "It was deleted.")),
 )]
 async fn delete_template(
@@ -66,6 +69,7 @@ async fn delete_template(
 #[utoipa::path(
     post, path = "/v1/templates/{name}/builds", tag = "templates",
     params(("name" = String, Path)), request_body = BuildTemplate,
+    security(("key" = ["manage", "tenant"])),
     responses((status = 201, description = "The build has started.", body = Build)),
 )]
 async fn build_template(
@@ -80,6 +84,7 @@ async fn build_template(
 /// List a template's builds
 #[utoipa::path(
     get, path = "/v1/templates/{name}/builds", tag = "templates", params(("name" = String, Path)),
+    security(("key" = ["read", "tenant"])),
     responses((status = 200, description = "Newest first.", body = Page<Build>)),
 )]
 async fn list_builds(
@@ -94,6 +99,7 @@ async fn list_builds(
 #[utoipa::path(
     put, path = "/v1/templates/{name}/tags/{tag}", tag = "templates",
     params(("name" = String, Path), ("tag" = String, Path)), request_body = SetTag,
+    security(("key" = ["manage", "tenant"])),
     responses((status = 200, description = "The build that the tag points at.", body = Build)),
 )]
 async fn set_tag(
@@ -108,6 +114,7 @@ async fn set_tag(
 #[utoipa::path(
     delete, path = "/v1/templates/{name}/tags/{tag}", tag = "templates",
     params(("name" = String, Path), ("tag" = String, Path)),
+    security(("key" = ["manage", "tenant"])),
     responses((status = 204, description = "It was deleted.")),
 )]
 async fn delete_tag(

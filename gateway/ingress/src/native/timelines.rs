@@ -42,6 +42,7 @@ impl FromQuery for TimelineOptions {
         ("limit" = Option<u32>, Query),
         ("cursor" = Option<String>, Query),
     ),
+    security(("key" = ["read"])),
     responses((status = 200, description = "Oldest first.", body = Page<Step>)),
 )]
 async fn list_steps(
@@ -58,6 +59,7 @@ async fn list_steps(
 #[utoipa::path(
     post, path = "/v1/sandboxes/{sandbox}/undo", tag = "timeline",
     params(("sandbox" = String, Path)), request_body = UndoSteps,
+    security(("key" = ["manage"])),
     responses((
         status = 200, description = "It is as it was before them, in a new generation.",
         body = Sandbox,

@@ -1,5 +1,5 @@
 //! The middleware in front of the routes that need an API key: authentication, the tenant's rate
-//! limit, and the audit log.
+//! limit, the route's permission, and the audit log.
 
 use std::sync::Arc;
 
@@ -15,6 +15,7 @@ use http::{HeaderMap, Method, header::AUTHORIZATION};
 use super::{
     ApiError, AppState, PeerInfo,
     audit::{AuditLog, AuditRecord},
+    permission::{Permission, Permissions},
     revocable::{revocable, revocable_response},
     trace::RequestId,
 };
@@ -27,6 +28,7 @@ pub struct Gate {
     services: AppState,
     log: Arc<AuditLog>,
     policy: Box<dyn GatePolicy>,
+    permissions: Permissions,
 }
 
 /// What differs between the fronts' gates.
@@ -35,10 +37,6 @@ pub trait GatePolicy: Send + Sync {
 
     /// The call's name in the audit log, or `None` if it is not audited.
     fn audit_action(&self, method: &Method, route: &str) -> Option<String>;
-
-    fn needs_admin(&self, _route: &str) -> bool {
-        false
-    }
 }
 
 /// What a handler adds to its call's record, as an extension of its response.
@@ -54,13 +52,17 @@ pub struct AuditDetails {
 struct PendingRecord<'a>(&'a AuditLog, AuditRecord);
 
 impl Gate {
-    pub fn new(services: AppState, log: Arc<AuditLog>, policy: Box<dyn GatePolicy>) -> Arc<Self> {
-        Arc::new(Self { services, log, policy })
+    pub fn new(
+        services: AppState,
+        log: Arc<AuditLog>,
+        policy: Box<dyn GatePolicy>,
+        permissions: Permissions,
+    ) -> Arc<Self> {
+        Arc::new(Self { services, log, policy, permissions })
     }
 
     fn entry(&self, route: &str, request: &Request) -> Option<PendingRecord<'_>> {
-        let method = if request.method() == Method::HEAD { &Method::GET } else { request.method() };
-        let action = self.policy.audit_action(method, route)?;
+        let action = self.policy.audit_action(routed_method(request), route)?;
         let mut segments = route.split('/').zip(request.uri().path().split('/'));
         let named = segments.find(|(pattern, _)| pattern.starts_with('{')).map(|(_, name)| name);
         let forwarded = request.headers().get_all("x-forwarded-for").iter().next_back();
@@ -101,13 +103,14 @@ impl Gate {
         }
         let trace = request.extensions().get::<Trace>().cloned();
         let caller = Caller::with_key(Arc::clone(&key), trace.unwrap_or_default())?;
+        let permission = self.permissions.get(routed_method(request), route);
+        let permission =
+            permission.ok_or_else(|| Code::Internal.because("this route states no scope"))?;
         // An operator must be able to lift a limit that their own tenant is up against.
-        if !(key.admin && self.policy.needs_admin(route)) {
+        if !(key.admin && permission == Permission::Admin) {
             self.services.auth.check_rate_limit(&caller)?;
         }
-        if self.policy.needs_admin(route) {
-            caller.require_admin()?;
-        }
+        permission.check(&caller)?;
         request.extensions_mut().insert(caller.clone());
         Ok(caller)
     }
@@ -140,6 +143,11 @@ pub async fn enforce(
         record.outcome = response.extensions().get().map_or("ok", |it: &Error| it.code.name());
     }
     response
+}
+
+/// The method under which the request's handler is registered.
+fn routed_method(request: &Request) -> &Method {
+    if request.method() == Method::HEAD { &Method::GET } else { request.method() }
 }
 
 /// Truncates the name, and hides a key's secret, which a user can easily send in place of its id.

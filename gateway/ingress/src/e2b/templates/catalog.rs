@@ -71,7 +71,8 @@ pub async fn alias(
     Ok(Json(json!({"templateID": id, "public": public})))
 }
 
-/// A snapshot's id has a tag, so it never takes with it a template of the same name.
+/// A snapshot's id has a tag, so it never takes with it a template of the same name. A limited
+/// key may delete the snapshots that it reaches.
 pub async fn remove(
     State(services): State<AppState>,
     Path(handle): Path<String>,
@@ -80,6 +81,7 @@ pub async fn remove(
     if let (name, None) = names::split(&handle) {
         match services.templates.get(&caller, name).await {
             Ok(template) if template.name == name => {
+                caller.grant().require_whole_tenant("delete a template")?;
                 services.templates.delete(&caller, template.name).await?;
                 return Ok(StatusCode::NO_CONTENT);
             }

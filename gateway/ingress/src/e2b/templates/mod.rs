@@ -13,29 +13,28 @@ mod status;
 mod steps;
 mod tags;
 
-use axum::{
-    Router,
-    routing::{delete, get, post, put},
-};
+use axum::{Router, routing::put};
 
-use crate::web::AppState;
+use crate::web::{AppState, Permission, ScopedRouter};
 
 pub use self::names::{name, reference};
 
-pub fn routes() -> Router<AppState> {
-    Router::new()
-        .route("/v3/templates", post(builds::request))
-        .route("/templates/{id}/files/{hash}", get(files::upload_url))
-        .route("/v2/templates/{id}/builds/{build}", post(builds::start))
-        .route("/templates/{id}/builds/{build}/status", get(status::read))
-        .route("/templates/tags", post(tags::assign).delete(tags::remove))
-        .route("/templates/{id}/tags", get(tags::list))
-        .route("/templates", get(catalog::all))
-        .route("/v2/templates", get(catalog::page))
-        .route("/v2/templates/{id}", get(catalog::describe).patch(catalog::publish))
-        .route("/templates/{id}", delete(catalog::remove))
-        .route("/templates/{id}/builds", get(catalog::builds))
-        .route("/templates/aliases/{name}", get(catalog::alias))
+pub fn routes() -> ScopedRouter {
+    ScopedRouter::new()
+        .post("/v3/templates", Permission::ManageTenant, builds::request)
+        .get("/templates/{id}/files/{hash}", Permission::ManageTenant, files::upload_url)
+        .post("/v2/templates/{id}/builds/{build}", Permission::ManageTenant, builds::start)
+        .get("/templates/{id}/builds/{build}/status", Permission::ReadTenant, status::read)
+        .post("/templates/tags", Permission::ManageTenant, tags::assign)
+        .delete("/templates/tags", Permission::ManageTenant, tags::remove)
+        .get("/templates/{id}/tags", Permission::Read, tags::list)
+        .get("/templates", Permission::Read, catalog::all)
+        .get("/v2/templates", Permission::Read, catalog::page)
+        .get("/v2/templates/{id}", Permission::Read, catalog::describe)
+        .patch("/v2/templates/{id}", Permission::ManageTenant, catalog::publish)
+        .delete("/templates/{id}", Permission::Manage, catalog::remove)
+        .get("/templates/{id}/builds", Permission::ReadTenant, catalog::builds)
+        .get("/templates/aliases/{name}", Permission::Read, catalog::alias)
 }
 
 /// These take a signature in place of an API key.
