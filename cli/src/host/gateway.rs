@@ -3,7 +3,7 @@
 use std::{net::SocketAddr, path::PathBuf};
 
 use anyhow::{Context, Result};
-use coppice_ingress::{Config, PortDomain, Tls};
+use coppice_ingress::{Config, Origin, PortDomain, Tls};
 use coppice_mesh::Role;
 use tracing::info;
 
@@ -42,6 +42,9 @@ pub struct Args {
     /// [default: localhost, at the API's port]
     #[arg(long, value_name = "URL", env = "COPPICE_PORT_DOMAIN")]
     port_domain: Option<PortDomain>,
+    /// Let this origin's pages call the API from a browser; may be repeated
+    #[arg(long, value_name = "URL", env = "COPPICE_ALLOWED_ORIGIN", value_delimiter = ',')]
+    allowed_origin: Vec<Origin>,
     #[command(flatten)]
     monitoring: Monitoring,
 }
@@ -62,6 +65,7 @@ pub async fn run(args: Args) -> Result<()> {
         tls_key,
         audit_log,
         port_domain,
+        allowed_origin: allowed_origins,
         monitoring,
     } = args;
     let tls = tls_certificate.map(|chain| Tls::load(&chain, tls_key.as_ref().unwrap_or(&chain)));
@@ -75,7 +79,7 @@ pub async fn run(args: Args) -> Result<()> {
     let stop = Signals::catch()?.into_token();
     info!("gateway {} listens on {}", membership.name, listener.local_addr()?);
     Ok(coppice_ingress::serve(
-        Config { schedulers, dialer, tls, audit_log, port_domain, probes },
+        Config { schedulers, dialer, tls, audit_log, port_domain, allowed_origins, probes },
         listener,
         stop,
     )

@@ -5,7 +5,7 @@
 //! ```text
 //! native   e2b    the fronts: each translates its requests and responses, and decides nothing else
 //!    ports        the reverse proxy to the servers in sandboxes
-//!     web         the HTTP that they share: authentication, audit, extractors, errors, downloads
+//!     web         the HTTP that they share: keys and scopes, audit, extractors, errors, downloads
 //!   service       what the API does: calls the scheduler (lifecycle) and workers (commands, files)
 //! ```
 //!
@@ -35,7 +35,7 @@ use futures::future::BoxFuture;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
-pub use crate::{e2b::fuzzing, ports::PortDomain, tls::Tls};
+pub use crate::{e2b::fuzzing, ports::PortDomain, tls::Tls, web::Origin};
 use crate::{limits::Limits, service::Services, web::AuditLog};
 
 #[derive(Clone, Debug)]
@@ -49,6 +49,8 @@ pub struct Config {
     pub audit_log: Option<PathBuf>,
     /// If unset, sandboxes' ports get names under `localhost`, on the listener's own port.
     pub port_domain: Option<PortDomain>,
+    /// The origins whose pages may call the API from a browser.
+    pub allowed_origins: Vec<Origin>,
     /// The ingress registers its probe here, as `gateway`.
     pub probes: Probes,
 }
@@ -72,13 +74,15 @@ async fn serve_with_limits(
     listener: TcpListener,
     shutdown: CancellationToken,
 ) -> coppice_proto::Result<()> {
-    let Config { schedulers, dialer, tls, audit_log, port_domain, probes } = config;
+    let Config { schedulers, dialer, tls, audit_log, port_domain, allowed_origins, probes } =
+        config;
     let services = Arc::new(Services::new(schedulers, dialer, limits));
     let audit_log = Arc::new(AuditLog::open(audit_log.as_deref())?);
     probes
         .add("gateway", probe::GatewayProbe { services: Arc::clone(&services), tls: tls.clone() });
     let api = native::router(Arc::clone(&services), Arc::clone(&audit_log))
-        .merge(e2b::control(Arc::clone(&services), audit_log));
+        .merge(e2b::control(Arc::clone(&services), Arc::clone(&audit_log)));
+    let api = web::allow_origins(api, allowed_origins);
     let local = listener.local_addr().map_or(0, |address| address.port());
     let domain = port_domain.unwrap_or_else(|| PortDomain::localhost(tls.is_some(), local));
     let ports = Arc::new(ports::PortProxy { services: Arc::clone(&services), domain });
@@ -96,6 +100,7 @@ async fn serve_with_limits(
         () = &mut server => return Ok(()),
         revoked = services.route_watch.run() => revoked,
         never = renewals => match never {},
+        never = web::audit_feed::run(&services, &audit_log) => match never {},
     };
     // Requests in flight are answered first. One of them may be the one that revoked this gateway.
     shutdown.cancel();
