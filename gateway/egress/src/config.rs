@@ -13,6 +13,28 @@ pub struct Config {
     pub socket: PathBuf,
     /// The user and group that a gateway started as root becomes. With `None` it stays as it is.
     pub uid: Option<u32>,
+    pub outbound: OutboundConfig,
+    pub limits: Limits,
+    /// How long a guest or a server may take over a handshake.
+    pub handshake_time: Duration,
+}
+
+impl Config {
+    /// The defaults.
+    pub fn new(socket: impl Into<PathBuf>) -> Self {
+        Self {
+            socket: socket.into(),
+            uid: Some(UID),
+            outbound: OutboundConfig::default(),
+            limits: Limits::default(),
+            handshake_time: Duration::from_secs(30),
+        }
+    }
+}
+
+/// The operator's rules for connections to the addresses that tenants choose.
+#[derive(Clone, Debug, Default)]
+pub struct OutboundConfig {
     /// Ranges that policies may allow although they are private, or the host's or the fleet's own.
     pub open_ranges: Vec<IpNet>,
     /// The fleet's own addresses. The host's are found by the gateway, and those that change are
@@ -27,27 +49,6 @@ pub struct Config {
     /// The proxy to connect through. Its login can also be given later, with
     /// [`Egress::set_proxy_login`](crate::Egress::set_proxy_login).
     pub upstream_proxy: Option<UpstreamProxy>,
-    pub limits: Limits,
-    /// How long a guest or a server may take over a handshake.
-    pub handshake_time: Duration,
-}
-
-impl Config {
-    /// The defaults.
-    pub fn new(socket: impl Into<PathBuf>) -> Self {
-        Self {
-            socket: socket.into(),
-            uid: Some(UID),
-            open_ranges: Vec::new(),
-            fleet: Vec::new(),
-            resolver: None,
-            internal_zones: Vec::new(),
-            upstream_ca: None,
-            upstream_proxy: None,
-            limits: Limits::default(),
-            handshake_time: Duration::from_secs(30),
-        }
-    }
 }
 
 /// What each sandbox may use.

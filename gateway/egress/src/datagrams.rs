@@ -122,7 +122,7 @@ impl Listener {
         }
         // Check the policy first, so that not even a DNS query is sent for a refused name.
         route.check(&sandbox.rules().policy)?;
-        let addresses = sandbox.gateway.addresses_to_dial(&route.host, self.port).await?;
+        let addresses = sandbox.gateway.outbound.addresses_to_dial(&route.host, self.port).await?;
         let mut refusal = Refusal::Failed("the name has no address".into());
         for address in addresses {
             match self.connect_to(key, route, address.ok_or(Refusal::UdpBehindProxy)?) {
@@ -140,8 +140,8 @@ impl Listener {
         address: IpAddr,
     ) -> Result<Arc<str>, Refusal> {
         let (sandbox, address) = (&self.sandbox, address.to_canonical());
-        sandbox.gateway.address_filter.check(address)?;
-        let proxy = sandbox.gateway.proxy_for(&route.host, self.port);
+        sandbox.gateway.outbound.address_filter.check(address)?;
+        let proxy = sandbox.gateway.outbound.proxy_for(&route.host, self.port);
         if proxy.is_some_and(|proxy| proxy.carries(&Host::Address(address), self.port)) {
             return Err(Refusal::UdpBehindProxy);
         }

@@ -13,6 +13,9 @@
 //! that name itself. [`serve`] is the body of a process that outlives the worker, which controls it
 //! through an [`Egress`].
 //!
+//! A node that itself calls a URL that a tenant chose does so with an [`HttpClient`], which obeys
+//! the same address rules.
+//!
 //! The modules are layered. Each imports only from the rows below its own:
 //!
 //! | Module | Job |
@@ -22,15 +25,18 @@
 //! | `listeners` | Accepts a guest's connections and queries |
 //! | `connection`, `datagrams`, `dns` | Allow or refuse one connection, UDP flow or lookup, and serve it |
 //! | `sandbox` | One sandbox's rules, limits and log |
+//! | `client` | The HTTP client for a node's own requests |
 //! | `gateway` | What all sandboxes share: blocked ranges, resolver, proxy, certificates and pipes |
 //! | The rest | Settings, errors, refusals and socket helpers |
 
+mod client;
 mod config;
 mod connection;
 mod control;
 mod datagrams;
 mod dns;
 mod dns_framing;
+mod endpoints;
 mod error;
 #[doc(hidden)]
 pub mod fuzzing;
@@ -43,9 +49,11 @@ mod server;
 mod sockets;
 mod tcp;
 
-pub use config::{Config, Limits};
+pub use client::{HttpClient, HttpError};
+pub use config::{Config, Limits, OutboundConfig};
 pub use connection::http::HTTP_BUFFER_BYTES;
 pub use control::client::{Access, Attach, Egress, FlowCounts};
+pub use endpoints::EndpointResolver;
 pub use error::{Error, Result};
 pub use gateway::{PIPE_BYTES, handshake as proxy_handshake};
 pub use heap::CountingAllocator;

@@ -19,7 +19,7 @@ pub enum Refusal {
     #[error("its name, or an alias that it leads to, is in one of the operator's internal zones")]
     InternalZone,
     #[error(
-        "the worker cannot resolve its name, and the upstream proxy is asked for an unchecked name \
+        "the node cannot resolve its name, and the upstream proxy is asked for an unchecked name \
          only if the operator sets --proxy-blocks-private"
     )]
     Unresolved,

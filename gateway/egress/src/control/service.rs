@@ -91,12 +91,17 @@ impl Service {
             Call::SetFleet(fleet) => {
                 let ranges = fleet.ranges.iter().map(|range| range.parse::<IpNet>());
                 self.gateway
+                    .outbound
                     .address_filter
                     .set_fleet(ranges.collect::<Result<_, _>>().map_err(refused)?);
             }
             Call::SetProxyLogin(wire::Login { username, password }) => {
-                let proxy =
-                    self.gateway.proxy.as_ref().ok_or_else(|| refused("it has no proxy"))?;
+                let proxy = self
+                    .gateway
+                    .outbound
+                    .proxy
+                    .as_ref()
+                    .ok_or_else(|| refused("it has no proxy"))?;
                 let login = ProxyLogin { username, password };
                 proxy.set_login(Some(login).filter(|login| !login.username.is_empty()));
             }
@@ -123,7 +128,8 @@ impl Service {
             Call::Log(name) => reply.records = self.get(name)?.log.records(),
             Call::Lookups(name) => reply.names = self.get(name)?.lookups(),
             Call::Addresses(host) => {
-                let addresses = self.gateway.resolve_allowed(&host).await.map_err(refused)?;
+                let addresses =
+                    self.gateway.outbound.resolve_allowed(&host).await.map_err(refused)?;
                 reply.names = addresses.iter().map(ToString::to_string).collect();
             }
             Call::Retire(()) => self.retired.store(true, Ordering::SeqCst),

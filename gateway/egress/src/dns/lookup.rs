@@ -72,7 +72,7 @@ async fn decide(
     let rules = sandbox.rules();
     let (policy, kind) = (&rules.policy, question.query_type);
     let rule = policy.decide_lookup(name).map_err(Refusal::from)?;
-    sandbox.gateway.resolver.check_not_internal(name.as_str())?;
+    sandbox.gateway.outbound.resolver.check_not_internal(name.as_str())?;
     if question.query_class != DNSClass::IN {
         return Ok((Answer::Empty, rule));
     }
@@ -98,8 +98,9 @@ async fn real_addresses(
     name: &Name,
 ) -> Result<Answer, Unanswered> {
     let synthetic = || Answer::Addresses(vec![sandbox.names.assign(name.clone())]);
-    let is_proxied = sandbox.gateway.proxy_for(&Host::Name(name.clone()), ANY_PORT).is_some();
-    let found = match sandbox.gateway.resolve(name, ANY_PORT).await {
+    let is_proxied =
+        sandbox.gateway.outbound.proxy_for(&Host::Name(name.clone()), ANY_PORT).is_some();
+    let found = match sandbox.gateway.outbound.resolve(name, ANY_PORT).await {
         Ok(Resolved::Addresses(found)) => found,
         Ok(Resolved::LeftToProxy) => return Ok(synthetic()),
         // Behind a proxy, the usual cause is a resolver that knows no outside names.
@@ -116,7 +117,7 @@ async fn real_addresses(
     for &address in found.iter() {
         let not_denied: Result<(), Denied> =
             aliases(address).try_for_each(|alias| policy.check_answer(alias));
-        let checked = sandbox.gateway.address_filter.check(address);
+        let checked = sandbox.gateway.outbound.address_filter.check(address);
         match (checked.and(not_denied.map_err(Refusal::from)), address) {
             (Ok(()), IpAddr::V4(address)) => addresses.push(address),
             (Ok(()), IpAddr::V6(_)) => has_ipv6 = true,
@@ -135,7 +136,7 @@ async fn real_addresses(
 }
 
 async fn forward(sandbox: &Sandbox, name: &Name, kind: RecordType) -> Result<Answer, Unanswered> {
-    let (mut records, exists) = sandbox.gateway.resolver.ask(name, kind).await?;
+    let (mut records, exists) = sandbox.gateway.outbound.resolver.ask(name, kind).await?;
     names_in(&records).try_for_each(|name| check_reverse_name(sandbox, name))?;
     if !exists {
         return Err(Unanswered::no_such_name());
@@ -147,7 +148,7 @@ async fn forward(sandbox: &Sandbox, name: &Name, kind: RecordType) -> Result<Ans
 /// Reverse lookups of refused addresses would list the hosts of the operator's network.
 fn check_reverse_name(sandbox: &Sandbox, name: &rr::Name) -> Result<(), Refusal> {
     match name.parse_arpa_name() {
-        Ok(range) => sandbox.gateway.address_filter.check(range.addr()),
+        Ok(range) => sandbox.gateway.outbound.address_filter.check(range.addr()),
         Err(_) => Ok(()),
     }
 }

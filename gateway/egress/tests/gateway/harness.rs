@@ -10,7 +10,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use coppice_egress::{Access, Config, Egress};
+use coppice_egress::{Access, Config, Egress, HttpClient};
 use coppice_proto::network::{EgressAuthority, Name, Network, UpstreamProxy, authority};
 use nix::sched::{CloneFlags, unshare};
 use rustls::crypto::{CryptoProvider, ring};
@@ -39,7 +39,7 @@ impl Harness {
         Self::with(&[]).await
     }
 
-    /// Moves the calling thread into it. `settings` are those of [`run_gateway`].
+    /// Moves the calling thread into it. `settings` are those of [`config`].
     pub async fn with(settings: &[&str]) -> Self {
         isolate();
         run("ip", &["route", "add", "local", "203.0.113.0/24", "dev", "lo"]);
@@ -50,6 +50,11 @@ impl Harness {
         let root = authority::new_root(SystemTime::now()).unwrap();
         let (process, egress) = start(dir.path(), settings, &root).await;
         Self { egress, process, resolver: Resolver::start().await, servers, root, dir }
+    }
+
+    /// A client in this namespace. `settings` are those of [`config`].
+    pub fn client(&self, settings: &[&str]) -> HttpClient {
+        HttpClient::new(&config(self.dir.path(), settings).outbound).unwrap()
     }
 
     pub fn socket(&self) -> PathBuf {
@@ -133,22 +138,25 @@ async fn start(dir: &Path, settings: &[&str], root: &EgressAuthority) -> (Child,
     (process, egress)
 }
 
-pub fn run_gateway(dir: &Path, settings: &[String]) -> ExitCode {
+fn config(dir: &Path, settings: &[impl AsRef<str>]) -> Config {
     let mut config = Config::new(dir.join("egress.sock"));
-    config.resolver = Some(crate::resolver::ADDRESS.parse().unwrap());
-    config.upstream_ca = Some(dir.join("ca.pem"));
-    for setting in settings {
+    config.outbound.resolver = Some(crate::resolver::ADDRESS.parse().unwrap());
+    config.outbound.upstream_ca = Some(dir.join("ca.pem"));
+    for setting in settings.iter().map(AsRef::as_ref) {
         match setting.split_once('=').unwrap() {
-            ("open", range) => config.open_ranges.push(range.parse().unwrap()),
-            ("internal", zone) => config.internal_zones.push(Name::parse(zone).unwrap()),
+            ("open", range) => config.outbound.open_ranges.push(range.parse().unwrap()),
+            ("internal", zone) => config.outbound.internal_zones.push(Name::parse(zone).unwrap()),
             ("proxy", url) => {
                 let (url, bypass) = (url.parse().unwrap(), Vec::new());
-                config.upstream_proxy = Some(UpstreamProxy { url, bypass, blocks_private: false });
+                config.outbound.upstream_proxy =
+                    Some(UpstreamProxy { url, bypass, blocks_private: false });
             }
             ("bypass", entry) => {
-                config.upstream_proxy.as_mut().unwrap().bypass.push(entry.parse().unwrap())
+                config.outbound.upstream_proxy.as_mut().unwrap().bypass.push(entry.parse().unwrap())
             }
-            ("blocks_private", _) => config.upstream_proxy.as_mut().unwrap().blocks_private = true,
+            ("blocks_private", _) => {
+                config.outbound.upstream_proxy.as_mut().unwrap().blocks_private = true
+            }
             ("connections", count) => config.limits.connections = count.parse().unwrap(),
             ("memory_mib", mib) => config.limits.memory_mib = mib.parse().unwrap(),
             ("bandwidth", rate) => {
@@ -160,7 +168,11 @@ pub fn run_gateway(dir: &Path, settings: &[String]) -> ExitCode {
             _ => panic!("no such setting: {setting}"),
         }
     }
-    coppice_egress::serve(config).map_or_else(
+    config
+}
+
+pub fn run_gateway(dir: &Path, settings: &[String]) -> ExitCode {
+    coppice_egress::serve(config(dir, settings)).map_or_else(
         |error| {
             eprintln!("{error}");
             ExitCode::FAILURE

@@ -1,6 +1,7 @@
 //! The gateway as a process of its own, which is this program run again with a role. Each test has
 //! namespaces with no route out, so they need root, `ip`, `nft`, `curl`, `squid` and `microsocks`.
 
+mod client;
 mod credentials;
 mod datagrams;
 mod guest;
@@ -98,6 +99,11 @@ fn main() -> ExitCode {
         proxies::a_lost_query_is_repeated_before_its_name_is_left_to_the_proxy,
         proxies::the_policy_and_the_bypass_list_apply_before_the_proxy,
         proxies::an_unresolved_name_needs_the_operators_declaration,
+        proxies::the_client_goes_through_the_proxy_and_checks_addresses_first,
+        client::it_reaches_public_servers_and_follows_no_redirect,
+        client::it_refuses_what_a_guest_may_not_reach,
+        client::it_checks_a_name_again_for_each_connection,
+        client::it_sends_nothing_to_a_server_that_is_not_verified,
         datagrams::datagrams_reach_only_the_allowed_names_and_ports,
         datagrams::a_change_ends_the_flows_and_closes_the_ports_that_it_no_longer_allows,
         datagrams::flows_are_bounded_and_share_the_bandwidth,

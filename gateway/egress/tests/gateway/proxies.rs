@@ -17,6 +17,7 @@ use tokio::{
 };
 
 use crate::{
+    client::get,
     guest::echoes,
     harness::{Harness, SHARED, allow, allow_but, until},
     resolver::{LOSSY, SILENT},
@@ -251,4 +252,20 @@ pub async fn a_lost_query_is_repeated_before_its_name_is_left_to_the_proxy() {
     let asked = harness.resolver.asked().len();
     assert_eq!(guest.look_up(SILENT).await, silent);
     assert_eq!(harness.resolver.asked().len(), asked);
+}
+
+pub async fn the_client_goes_through_the_proxy_and_checks_addresses_first() {
+    for setting in [HTTP, SOCKS] {
+        let (harness, _proxy) = behind(&[setting]).await;
+        let error = get(&harness.client(&[setting]), "https://a.test/").await.unwrap_err();
+        assert!(error.to_string().contains("wants a login"), "{error}");
+
+        let client = harness.client(&[&setting.replace("//", &format!("//worker:{PASSWORD}@"))]);
+        harness.resolver.set("inside.test", &["10.9.0.5"]);
+        assert!(get(&client, "http://inside.test/").await.unwrap_err().is_refusal());
+        harness.servers.assert_untouched();
+        assert_eq!(get(&client, "https://a.test/").await.unwrap(), 200);
+        assert!(!harness.servers.only_request().headers.contains_key("proxy-authorization"));
+        assert_eq!(harness.servers.connections(), [SHARED]);
+    }
 }

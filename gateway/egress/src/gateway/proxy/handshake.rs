@@ -27,7 +27,7 @@ pub enum Error {
     Io(#[from] io::Error),
     #[error("does not speak {0}")]
     Protocol(&'static str),
-    #[error("wants a login, and the worker has none that it accepts")]
+    #[error("wants a login, and the node has none that it accepts")]
     Login,
     #[error("answered {0}; it must allow CONNECT to this host and port")]
     HttpRefused(StatusCode),
