@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, io, num::NonZero, path::PathBuf, sync::Arc, time::Duration};
 
+use coppice_egress::HttpClient;
 use coppice_mesh::{Callee, Dialer, check_name};
 use coppice_proto::{Code, Error};
 use coppice_storage::{ClusterKey, Store};
@@ -25,6 +26,8 @@ pub struct Config {
     pub founders: BTreeMap<String, String>,
     /// Reaches the other schedulers, and workers.
     pub dialer: Dialer,
+    /// Reaches the URLs that tenants choose, such as their webhooks' receivers.
+    pub http_client: HttpClient,
     /// The time between a leader's heartbeats.
     pub heartbeat: Duration,
     /// The least time for which a follower hears no leader before it calls an election.
@@ -53,6 +56,12 @@ pub struct Config {
     /// The most bytes of stored answers for one tenant's idempotency keys. Beyond it, new keys are
     /// refused.
     pub receipt_bytes: usize,
+    /// The longest that events and usage wait for the store. `None` leaves it to each journal.
+    pub journal_delay: Option<Duration>,
+    /// How often the usage of sandboxes that keep running is moved to the journal.
+    pub usage_cut_every: Duration,
+    /// The most bytes of usage that may wait for the store. Beyond it, no sandbox is started.
+    pub usage_backlog_bytes: usize,
 }
 
 impl Config {
@@ -65,6 +74,7 @@ impl Config {
             name: "local".into(),
             founders: BTreeMap::new(),
             dialer: Dialer::default(),
+            http_client: HttpClient::default(),
             heartbeat: Duration::from_millis(100),
             election_timeout: Duration::from_secs(1),
             lease: Duration::from_secs(15),
@@ -78,6 +88,9 @@ impl Config {
             checkpoint_s: NonZero::new(300),
             intermediate_life: Duration::from_hours(48),
             receipt_bytes: 256 << 20,
+            journal_delay: None,
+            usage_cut_every: Duration::from_hours(24),
+            usage_backlog_bytes: 256 << 20,
         }
     }
 

@@ -13,7 +13,7 @@ use coppice_storage::{ClusterKey, DataKey, Keyring};
 use crate::{
     ledger::{Ledger, Sealed},
     storage::store_error,
-    stored::{EgressRoot, OutboundPolicy},
+    stored::{EgressRoot, OutboundPolicy, Webhook},
 };
 
 const EGRESS_ROOT_LABEL: &str = "egress root";
@@ -26,6 +26,7 @@ pub fn change_key(ledger: &mut Ledger, from: &ClusterKey, to: &ClusterKey) -> Re
             Sealed::DataKey => from.unwrap(sealed).map(|key| to.wrap(&key)),
             Sealed::EgressRoot => under(EGRESS_ROOT_LABEL),
             Sealed::Secret(secret) => under(&secret_label(&secret.tenant, &secret.info.name)),
+            Sealed::Webhook(webhook) => under(&webhook_label(&webhook.tenant, &webhook.info.id)),
         };
         resealed.map(Bytes::from).map_err(store_error)
     })
@@ -49,6 +50,14 @@ impl Keys {
     /// change of leader.
     pub fn port_key(&self) -> Bytes {
         blake3::derive_key("coppice port key v1", self.cluster_key.secret()).to_vec().into()
+    }
+
+    /// The key that seals events and usage in the bucket. It is derived from the egress root's key,
+    /// which no worker holds, every backup has, and a change of the cluster key keeps.
+    pub fn bucket_key(&self, ledger: &Ledger) -> Result<ClusterKey> {
+        let sealed = ledger.header.egress_root.as_ref().map_or(&[][..], |root| &root.key);
+        let key = self.cluster_key.open(EGRESS_ROOT_LABEL, sealed).map_err(store_error)?;
+        Ok(ClusterKey::from_bytes(blake3::derive_key("coppice bucket key v1", &key)))
     }
 
     /// Returns a tenant's data key, or the platform's if `tenant` is `None`.
@@ -87,6 +96,20 @@ impl Keys {
 
     pub fn seal_secret(&self, tenant: &str, name: &str, value: &str) -> Bytes {
         self.cluster_key.seal(&secret_label(tenant, name), value.as_bytes()).into()
+    }
+
+    pub fn seal_webhook_secret(&self, tenant: &str, id: &str, secret: &str) -> Bytes {
+        self.cluster_key.seal(&webhook_label(tenant, id), secret.as_bytes()).into()
+    }
+
+    pub fn open_webhook_secret(
+        &self,
+        Webhook { tenant, info, secret, .. }: &Webhook,
+    ) -> Result<String> {
+        let opened = self.cluster_key.open(&webhook_label(tenant, &info.id), secret);
+        opened.ok().and_then(|secret| String::from_utf8(secret).ok()).ok_or_else(|| {
+            Code::Internal.because(format!("the secret of webhook {} does not open", info.id))
+        })
     }
 
     /// Decrypts the secrets that a policy uses. Deleted secrets are left out.
@@ -136,4 +159,8 @@ impl Keys {
 /// Binds a sealed value to its tenant and name, so that it cannot be passed off as another secret.
 fn secret_label(tenant: &str, name: &str) -> String {
     format!("secret\0{tenant}\0{name}")
+}
+
+fn webhook_label(tenant: &str, id: &str) -> String {
+    format!("webhook\0{tenant}\0{id}")
 }

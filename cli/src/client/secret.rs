@@ -56,7 +56,7 @@ impl Command {
 }
 
 /// Strips the byte-order mark and the line ending that an editor or `echo` adds.
-fn read_value(file: Option<&Path>) -> Result<String> {
+pub fn read_value(file: Option<&Path>) -> Result<String> {
     let source: Box<dyn Read> = match file {
         Some(path) => Box::new(File::open(path).with_context(|| path.display().to_string())?),
         None => {

@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use coppice_client::Client;
-use coppice_ingress::PortDomain;
+use coppice_ingress::{Origin, PortDomain};
 use coppice_mesh::{Dialer, Schedulers};
 use coppice_scheduler::Scheduler;
 use coppice_worker::Stop;
@@ -48,6 +48,9 @@ pub struct Args {
     /// [default: localhost, at the API's port]
     #[arg(long, value_name = "URL", env = "COPPICE_PORT_DOMAIN")]
     port_domain: Option<PortDomain>,
+    /// Let this origin's pages call the API from a browser; may be repeated
+    #[arg(long, value_name = "URL", env = "COPPICE_ALLOWED_ORIGIN", value_delimiter = ',')]
+    allowed_origin: Vec<Origin>,
     #[command(flatten)]
     options: WorkerOptions,
     #[command(flatten)]
@@ -61,7 +64,7 @@ impl Args {
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let Args { host, listen, port_domain, options, monitoring, .. } = args;
+    let Args { host, listen, port_domain, allowed_origin, options, monitoring, .. } = args;
     ensure!(listen.ip().is_loopback(), "`coppice dev` has no TLS, so it listens on loopback only");
     let vmm = host.vmm();
     options.ensure_ready(vmm, &host.data_dir)?;
@@ -78,6 +81,7 @@ pub async fn run(args: Args) -> Result<()> {
     let mut config =
         coppice_scheduler::Config::new(dir.scheduler(), store.clone(), dir.cluster_key()?);
     config.collect_grace = Duration::from_secs(args.collect_grace_s.into());
+    config.http_client = options.egress.outbound.http_client()?;
     let scheduler = Scheduler::start(config).await?;
     probes.add("scheduler", scheduler.clone());
     args.store.map(|url| dir.remember_store(&url)).transpose()?;
@@ -113,6 +117,7 @@ pub async fn run(args: Args) -> Result<()> {
         dialer,
         tls: None,
         port_domain,
+        allowed_origins: allowed_origin,
         audit_log: Some(dir.audit_log()),
         probes,
     };

@@ -7,8 +7,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Result, anyhow};
-use coppice_egress::{Config, CountingAllocator, DNS_PORT, Limits};
+use anyhow::{Context, Result, anyhow};
+use coppice_egress::{Config, CountingAllocator, DNS_PORT, HttpClient, Limits, OutboundConfig};
 use coppice_proto::network::{Bypass, IpNet, Name, UpstreamProxy};
 use coppice_worker::DaemonCommand;
 
@@ -22,27 +22,8 @@ const BYTES_PER_MBIT: u64 = 125_000;
 /// The operator's settings for the egress gateway.
 #[derive(clap::Args)]
 pub struct Settings {
-    /// A private address range that network policies may allow; may be repeated
-    #[arg(long, value_name = "CIDR", env = "COPPICE_OPEN_RANGE", value_delimiter = ',')]
-    #[arg(value_parser = range)]
-    open_range: Vec<IpNet>,
-    /// One of the fleet's own public address ranges, such as its load balancer's, which no network
-    /// policy may allow; may be repeated
-    #[arg(long, value_name = "CIDR", env = "COPPICE_FLEET_RANGE", value_delimiter = ',')]
-    #[arg(value_parser = range)]
-    fleet_range: Vec<IpNet>,
-    /// The DNS server that resolves allowed names [default: the servers in /etc/resolv.conf]
-    #[arg(long, value_name = "ADDR", env = "COPPICE_RESOLVER", value_parser = resolver)]
-    resolver: Option<SocketAddr>,
-    /// A DNS zone whose names never resolve for a sandbox, such as corp.example.com; may be
-    /// repeated
-    #[arg(long, value_name = "ZONE", env = "COPPICE_INTERNAL_ZONE", value_delimiter = ',')]
-    #[arg(value_parser = zone)]
-    internal_zone: Vec<Name>,
-    /// A PEM file of CAs to trust, in addition to the host's, for the servers that sandboxes and
-    /// builds connect to
-    #[arg(long, value_name = "FILE", env = "COPPICE_UPSTREAM_CA")]
-    pub upstream_ca: Option<PathBuf>,
+    #[command(flatten)]
+    pub outbound: OutboundSettings,
     /// The maximum number of open connections per sandbox [default: 512]
     #[arg(long, value_name = "N", env = "COPPICE_EGRESS_CONNECTIONS")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
@@ -54,14 +35,59 @@ pub struct Settings {
     #[arg(long, value_name = "MIB", env = "COPPICE_EGRESS_MEMORY_MIB")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     egress_memory_mib: Option<u32>,
+}
+
+/// The operator's rules for connections to the addresses that tenants choose. A worker applies them
+/// to sandboxes, and a scheduler to webhooks.
+#[derive(clap::Args)]
+pub struct OutboundSettings {
+    /// A private address range that network policies may allow, and webhooks may reach; may be
+    /// repeated
+    #[arg(long, value_name = "CIDR", env = "COPPICE_OPEN_RANGE", value_delimiter = ',')]
+    #[arg(value_parser = range)]
+    open_range: Vec<IpNet>,
+    /// One of the fleet's own public address ranges, such as its load balancer's, which no network
+    /// policy may allow and no webhook may reach; may be repeated
+    #[arg(long, value_name = "CIDR", env = "COPPICE_FLEET_RANGE", value_delimiter = ',')]
+    #[arg(value_parser = range)]
+    fleet_range: Vec<IpNet>,
+    /// The DNS server that resolves allowed names [default: the servers in /etc/resolv.conf]
+    #[arg(long, value_name = "ADDR", env = "COPPICE_RESOLVER", value_parser = resolver)]
+    resolver: Option<SocketAddr>,
+    /// A DNS zone whose names never resolve for a sandbox or a webhook, such as corp.example.com;
+    /// may be repeated
+    #[arg(long, value_name = "ZONE", env = "COPPICE_INTERNAL_ZONE", value_delimiter = ',')]
+    #[arg(value_parser = zone)]
+    internal_zone: Vec<Name>,
+    /// A PEM file of CAs to trust, in addition to the host's, for the servers that sandboxes,
+    /// builds and webhooks connect to
+    #[arg(long, value_name = "FILE", env = "COPPICE_UPSTREAM_CA")]
+    pub upstream_ca: Option<PathBuf>,
     #[command(flatten)]
     pub proxy: ProxySettings,
 }
 
-/// The operator's proxy, for everything that a worker fetches.
+impl OutboundSettings {
+    pub fn config(&self) -> Result<OutboundConfig> {
+        Ok(OutboundConfig {
+            open_ranges: self.open_range.clone(),
+            fleet: self.fleet_range.clone(),
+            resolver: self.resolver,
+            internal_zones: self.internal_zone.clone(),
+            upstream_ca: self.upstream_ca.clone(),
+            upstream_proxy: self.proxy.parse()?,
+        })
+    }
+
+    pub fn http_client(&self) -> Result<HttpClient> {
+        HttpClient::new(&self.config()?).context("--upstream-ca")
+    }
+}
+
+/// The operator's proxy, for everything that a node fetches or sends.
 #[derive(clap::Args)]
 pub struct ProxySettings {
-    /// The proxy through which sandboxes, image pulls and downloads reach other hosts:
+    /// The proxy through which sandboxes, webhooks, image pulls and downloads reach other hosts:
     /// http://HOST:PORT or socks5://HOST:PORT. Give a URL with USER:PASSWORD@ in the environment
     /// or the file, since other users can read a command line
     // It is parsed later, because clap would repeat a bad URL with its password.
@@ -99,30 +125,30 @@ pub struct Args {
 
 impl Settings {
     pub fn command(self, runtime_dir: &Path) -> Result<DaemonCommand> {
-        let socket = runtime_dir.join("egress.sock");
+        let (socket, outbound) = (runtime_dir.join("egress.sock"), self.outbound.config()?);
         let mut arguments = vec![OsString::from("egress")];
         let mut pass = |flag: &str, value: Option<OsString>| {
             arguments.extend(value.into_iter().flat_map(|value| [flag.into(), value]));
         };
         pass("--socket", Some(socket.clone().into()));
-        for range in self.open_range {
+        for range in outbound.open_ranges {
             pass("--open-range", Some(range.to_string().into()));
         }
-        for range in self.fleet_range {
+        for range in outbound.fleet {
             pass("--fleet-range", Some(range.to_string().into()));
         }
-        for zone in self.internal_zone {
+        for zone in outbound.internal_zones {
             pass("--internal-zone", Some(zone.as_str().into()));
         }
-        pass("--resolver", self.resolver.map(|it| it.to_string().into()));
+        pass("--resolver", outbound.resolver.map(|it| it.to_string().into()));
         pass(
             "--upstream-ca",
-            self.upstream_ca.map(std::path::absolute).transpose()?.map(Into::into),
+            outbound.upstream_ca.map(std::path::absolute).transpose()?.map(Into::into),
         );
         pass("--egress-connections", self.egress_connections.map(|it| it.to_string().into()));
         pass("--egress-mbit", self.egress_mbit.map(|it| it.to_string().into()));
         pass("--egress-memory-mib", self.egress_memory_mib.map(|it| it.to_string().into()));
-        if let Some(UpstreamProxy { url, bypass, blocks_private }) = self.proxy.parse()? {
+        if let Some(UpstreamProxy { url, bypass, blocks_private }) = outbound.upstream_proxy {
             // The URL prints without its login, which the worker sends over the socket.
             pass("--upstream-proxy", Some(url.to_string().into()));
             for entry in bypass {
@@ -138,12 +164,7 @@ pub fn run(Args { socket, settings }: Args) -> Result<()> {
     let defaults = Limits::default();
     let bandwidth = |mbit| NonZeroU64::new(u64::from(mbit) * BYTES_PER_MBIT);
     Ok(coppice_egress::serve(Config {
-        open_ranges: settings.open_range,
-        fleet: settings.fleet_range,
-        resolver: settings.resolver,
-        internal_zones: settings.internal_zone,
-        upstream_ca: settings.upstream_ca,
-        upstream_proxy: settings.proxy.parse()?,
+        outbound: settings.outbound.config()?,
         limits: Limits {
             connections: settings.egress_connections.unwrap_or(defaults.connections),
             bytes_per_second: settings.egress_mbit.map_or(defaults.bytes_per_second, bandwidth),
@@ -192,17 +213,18 @@ mod tests {
             "--upstream-proxy http://me:pa55word@proxy.test:3128 --proxy-blocks-private \
              --no-proxy .corp.test,10.0.0.0/8",
         );
-        let mut expected = given.proxy.parse().unwrap().unwrap();
+        let mut expected = given.outbound.proxy.parse().unwrap().unwrap();
         assert!(expected.blocks_private && expected.url.login.take().is_some());
         let arguments = given.command(Path::new("/run")).unwrap().arguments;
         assert!(!format!("{arguments:?}").contains("pa55word"));
-        let passed = Line::parse_from(arguments).args.settings.proxy;
+        let passed = Line::parse_from(arguments).args.settings.outbound.proxy;
         assert_eq!(passed.parse().unwrap(), Some(expected));
     }
 
     #[test]
     fn a_bad_proxy_url_is_not_repeated() {
-        let error = settings("--upstream-proxy ftp://me:pa55word@a").proxy.parse().unwrap_err();
+        let error =
+            settings("--upstream-proxy ftp://me:pa55word@a").outbound.proxy.parse().unwrap_err();
         let error = format!("{error:#}");
         assert!(error.starts_with("--upstream-proxy: write") && !error.contains("pa55word"));
     }

@@ -25,6 +25,7 @@ use super::{
     backups,
     config_file::ConfigFile,
     data_dir::{DataDir, SCHEDULER_DIR, read_cluster_key},
+    egress::OutboundSettings,
     monitoring::{Monitoring, Node, TelemetryConfig},
     signals::Signals,
     values,
@@ -91,6 +92,8 @@ pub struct Args {
     certificate_life_s: u64,
     #[command(flatten)]
     backups: backups::Schedule,
+    #[command(flatten)]
+    outbound: OutboundSettings,
     #[command(flatten)]
     monitoring: Monitoring,
     #[command(subcommand)]
@@ -161,7 +164,8 @@ impl Args {
             "node",
             Node { data_dir: self.data_dir.clone(), identity: Some(identity.clone()) },
         );
-        let config = Config { dialer: Dialer::secure(&identity), ..self.config(key)? };
+        let (dialer, http_client) = (Dialer::secure(&identity), self.outbound.http_client()?);
+        let config = Config { dialer, http_client, ..self.config(key)? };
         let others = self.founders.iter().filter(|(name, _)| *name != self.name);
         let others: Vec<_> = others.map(|(_, address)| address.clone()).collect();
         identity.check_cluster(&others).await.with_context(|| file.setting("cluster_key_file"))?;

@@ -104,7 +104,7 @@ pub struct WorkerOptions {
     #[arg(value_parser = clap::value_parser!(u32).range(0..=86_400))]
     standby_s: u32,
     #[command(flatten)]
-    egress: egress::Settings,
+    pub egress: egress::Settings,
     #[command(flatten)]
     registries: RegistryOptions,
 }
@@ -167,8 +167,8 @@ impl WorkerOptions {
             vmm_dirs: self.releases.vmm_dirs,
             store,
             pager: pager.command()?,
-            upstream_ca: self.egress.upstream_ca.clone(),
-            upstream_proxy: self.egress.proxy.parse()?,
+            upstream_ca: self.egress.outbound.upstream_ca.clone(),
+            upstream_proxy: self.egress.outbound.proxy.parse()?,
             egress: self.egress.command(runtime_dir)?,
             fence: fence::Args { runtime_dir: runtime_dir.into() }.command()?,
             disk_reader: disk_reader::command(),

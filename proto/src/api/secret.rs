@@ -38,7 +38,7 @@ pub struct Secret {
 }
 
 /// serde's own error would quote a value of the wrong type.
-fn unquoted<'de, D: Deserializer<'de>>(from: D) -> Result<String, D::Error> {
+pub(super) fn unquoted<'de, D: Deserializer<'de>>(from: D) -> Result<String, D::Error> {
     String::deserialize(from).map_err(|_| D::Error::custom("expected a string"))
 }
 

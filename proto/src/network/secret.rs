@@ -102,6 +102,12 @@ fn patterns(hosts: &[String]) -> Result<Vec<Pattern>> {
     hosts.iter().enumerate().map(parse).collect()
 }
 
+impl fmt::Debug for crate::cluster::WebhookSecret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("WebhookSecret").finish_non_exhaustive()
+    }
+}
+
 impl fmt::Debug for SecretValue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { name, hosts, .. } = self;
