@@ -22,8 +22,8 @@ pub struct Options {
     /// Also write the results to this file
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
-    /// An earlier `coppice`, built like this one, for `phases` and `density` to compare with
-    /// [default: none for `phases`, and the last release for `density`]
+    /// An earlier `coppice`, built like this one, for `phases`, `density` and `fleet/webhook` to
+    /// compare with [default: the last release for `density`, and otherwise none]
     #[arg(long, value_name = "FILE")]
     baseline: Option<PathBuf>,
     /// Run them on Firecracker, inside the emulated lab VM

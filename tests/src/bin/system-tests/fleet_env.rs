@@ -54,8 +54,10 @@ async fn start() -> Result<Arc<Fleet>> {
     let fleet = Fleet::start(FleetSpec {
         spares: 1,
         // Certificates are renewed a few times in a run.
-        scheduler_settings: "lease_s = 6\nunreachable_after_s = 5\ncertificate_life_s = 300\n"
-            .into(),
+        scheduler_settings: format!(
+            "open_range = [\"{OUTSIDE}\"]\nlease_s = 6\nunreachable_after_s = 5\n\
+             certificate_life_s = 300\n"
+        ),
         worker_settings: format!("open_range = [\"{OUTSIDE}\"]\ncpu_overcommit = {overcommit}\n"),
         ..FleetSpec::default()
     })

@@ -95,6 +95,9 @@ impl TestEnv {
             for secret in self.api().secrets().await? {
                 self.api().delete_secret(&secret.name).await?;
             }
+            for webhook in self.api().webhooks().await? {
+                self.api().delete_webhook(&webhook.id).await?;
+            }
         }
         if lane == Lane::Shared {
             return self.purge(self.mine()).await;

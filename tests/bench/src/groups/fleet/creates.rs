@@ -16,9 +16,9 @@ use crate::{
     servers::Servers,
 };
 
-const CALLERS: usize = 256;
+pub const CALLERS: usize = 256;
 /// More than any machine makes in the time.
-const ROOM: usize = 5_000_000;
+pub const ROOM: usize = 5_000_000;
 
 pub async fn against_etcd(_: &Servers) -> Result<Measurement> {
     let (workers, time) = scaled((1000, Duration::from_secs(15)), (50, Duration::from_secs(2)));
@@ -71,7 +71,7 @@ pub async fn against_etcd(_: &Servers) -> Result<Measurement> {
 }
 
 /// Returns how many were made.
-async fn create_for(fleet: &Fleet, time: Duration) -> Result<u64> {
+pub async fn create_for(fleet: &Fleet, time: Duration) -> Result<u64> {
     let (api, start) = (fleet.api(), Instant::now());
     let caller = async |_| {
         let mut creates = 0;

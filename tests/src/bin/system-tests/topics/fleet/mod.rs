@@ -1,6 +1,7 @@
 //! Three schedulers, two workers and two gateways behind HAProxy, each of which can fail.
 
 mod backups;
+mod events;
 mod gateways;
 mod history;
 mod loadtest;
@@ -17,6 +18,7 @@ mod templates;
 mod traces;
 mod trust;
 mod undo;
+mod webhooks;
 mod workers;
 
 use std::sync::Arc;
@@ -46,12 +48,14 @@ pub fn cases() -> Vec<Case> {
         traces::cases(),
         trust::cases(),
         workers::cases(),
+        events::cases(),
         shutdown::cases(),
         standby::cases(),
         history::cases(),
         starts::cases(),
         stored_files::cases(),
         steps::cases(),
+        webhooks::cases(),
         schedulers::cases(),
     ];
     let in_fleet = |mut case: Case| {
