@@ -37,6 +37,7 @@ coppice_worker_settings: {}
 coppice_gateway_settings: {}
 coppice_environment: {}
 coppice_registry_auth: {}
+coppice_allowed_origins: []
 coppice_ready_timeout_s: 120
 coppice_targets_file: "{{ inventory_dir }}/prometheus-targets.json"
 
