@@ -234,6 +234,25 @@ tests:
       - { eval_time: 6m, expr: *firing, exp_samples: [{ labels: '{alertname="CoppiceSandboxOutOfMemory"}', value: 1 }] }
       - { eval_time: 25m, expr: *firing, exp_samples: [] }
 
+  - name: a journal may fill between writes, but not keep growing
+    interval: 1m
+    input_series:
+      - *leader
+      - { series: 'coppice_journal_backlog_bytes{journal="events"}', values: 4000000x14 20000000x15 }
+    promql_expr_test:
+      - { eval_time: 14m, expr: *firing, exp_samples: [] }
+      - { eval_time: 27m, expr: *firing, exp_samples: [{ labels: '{alertname="CoppiceJournalBacklog"}', value: 1 }] }
+
+  - name: a webhook's retries are no alarm, and giving up is
+    interval: 1m
+    input_series:
+      - *leader
+      - { series: 'coppice_webhook_attempts_total{outcome="failed"}', values: 0+10x20 }
+      - { series: 'coppice_webhook_attempts_total{outcome="abandoned"}', values: 0x9 1x10 }
+    promql_expr_test:
+      - { eval_time: 9m, expr: *firing, exp_samples: [] }
+      - { eval_time: 12m, expr: *firing, exp_samples: [{ labels: '{alertname="CoppiceWebhookEventsAbandoned"}', value: 1 }] }
+
   - name: descriptors run low
     interval: 1m
     input_series:

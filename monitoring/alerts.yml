@@ -110,6 +110,21 @@ groups:
           summary: Checkpoints keep failing for {{ $value }} sandboxes. If their worker is lost, so is their work since the last checkpoint.
           runbook: docs/monitoring.md#alerts
 
+      - alert: CoppiceJournalBacklog
+        expr: max by (journal) (coppice_journal_backlog_bytes) > 16 * 1024 * 1024
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $value | humanize1024 }}B of {{ $labels.journal }} cannot be written to the bucket."
+          runbook: docs/runbook.md#bucket-outage
+
+      - alert: CoppiceWebhookEventsAbandoned
+        expr: sum(increase(coppice_webhook_attempts_total{outcome="abandoned"}[1h])) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: A webhook's events have been abandoned after a day of retries.
+          runbook: docs/monitoring.md#alerts
+
       - alert: CoppiceCollectionFailing
         expr: |
           sum(increase(coppice_collection_rounds_total{outcome="failed"}[1h])) > 2
