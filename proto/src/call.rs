@@ -7,6 +7,9 @@ use tonic::{Request, metadata::MetadataMap};
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Call {
     pub tenant: String,
+    /// The id of the API key that the call acts with. The scheduler holds the call to that key's
+    /// grant. A call with no key acts for the whole tenant.
+    pub key: String,
     /// The sandbox's id and epoch, on calls to a worker.
     pub sandbox: String,
     pub epoch: u64,
@@ -32,6 +35,7 @@ pub struct Idempotency {
 }
 
 const TENANT: &str = "coppice-tenant";
+const API_KEY: &str = "coppice-key";
 const SANDBOX: &str = "coppice-sandbox";
 const EPOCH: &str = "coppice-epoch";
 const KEY: &str = "idempotency-key";
@@ -51,6 +55,7 @@ impl Call {
         let get = |name| Some(headers.get(name)?.to_str().ok()?.to_owned());
         Self {
             tenant: get(TENANT).unwrap_or_default(),
+            key: get(API_KEY).unwrap_or_default(),
             sandbox: get(SANDBOX).unwrap_or_default(),
             epoch: get(EPOCH).and_then(|epoch| epoch.parse().ok()).unwrap_or_default(),
             idempotency: get(KEY).zip(get(DIGEST)).map(|(key, digest)| Idempotency { key, digest }),
@@ -61,8 +66,14 @@ impl Call {
         }
     }
 
-    /// Removes the request id and the trace context, which a guest must not see.
+    /// The id of the call's API key, if it has one.
+    pub fn key_id(&self) -> Option<String> {
+        (!self.key.is_empty()).then(|| self.key.clone())
+    }
+
+    /// Removes the key's id, the request id and the trace context, which a guest must not see.
     pub fn untrace(headers: &mut HeaderMap) {
+        headers.remove(API_KEY);
         headers.remove(TRACEPARENT);
         headers.remove(REQUEST_ID);
     }
@@ -78,6 +89,7 @@ impl Call {
             }
         };
         set(TENANT, &self.tenant);
+        set(API_KEY, &self.key);
         set(SANDBOX, &self.sandbox);
         set(TRACEPARENT, &self.traceparent);
         set(REQUEST_ID, &self.request_id);
@@ -104,6 +116,7 @@ mod tests {
     fn context_survives_a_request() {
         let full = Call {
             tenant: "default".into(),
+            key: "ky01".into(),
             sandbox: "abc".into(),
             epoch: 7,
             idempotency: Some(Idempotency { key: "k-1".into(), digest: "00ff".into() }),
@@ -121,6 +134,7 @@ mod tests {
     fn a_guest_is_told_nothing_of_the_trace() {
         let bare = Call { sandbox: "abc".into(), ..Call::default() };
         let full = Call { traceparent: "00-01".into(), request_id: "5f0c".into(), ..bare.clone() };
+        let full = Call { key: "ky01".into(), ..full };
         let mut headers = full.request(()).into_parts().0.into_headers();
         Call::untrace(&mut headers);
         assert_eq!(Call::from_headers(&headers), bare);

@@ -1,5 +1,7 @@
 //! API keys.
 
+mod grant;
+
 use std::fmt;
 
 const PREFIX: &str = "cop_";
