@@ -1,16 +1,21 @@
-//! Tenants, their quotas and their API keys.
+//! Tenants, their quotas, and the API keys that operators make for them.
 
 use std::sync::Arc;
 
 use coppice_proto::{
     Call, Code, Idempotency, Result, TenantId,
     cluster::{self, ApiKey, ListKeysRequest, TenantStatus},
-    limits,
 };
 
-use super::{context::Context, proposer::Proposer, revocations::RevocationLogger, validate};
+use super::{
+    child_keys::{check_limits, finish_revocation, secret_was_shown},
+    context::Context,
+    proposer::Proposer,
+    revocations::RevocationLogger,
+    validate,
+};
 use crate::{
-    ledger::{Index, Ledger, Usage, key_id},
+    ledger::{Index, Ledger, Usage, key_id, with_id},
     raft::now_ms,
     stored::{AddKey, Command, SetTenant, Tenant},
 };
@@ -78,13 +83,7 @@ impl Tenants {
                 Ok(true)
             }
             Ok(_) => Err(Code::Conflict.because(format!("key {id} is already in other use"))),
-            Err(_)
-                if ledger.keys.keys_from(Index::Tenant(&key.tenant), 0).count() >= limits::KEYS =>
-            {
-                let message = format!("a tenant may have {} keys; revoke some first", limits::KEYS);
-                Err(Code::LimitExceeded.because(message))
-            }
-            Err(_) => validate::key(&key, now_ms()).map(|()| false),
+            Err(_) => validate::key(&key, now_ms()).and(check_limits(ledger, &key)).map(|()| false),
         };
         if !self.cx.replica.read(is_known).await?? {
             // The receipt is stored under the new key's tenant. A NUL prefix keeps it apart from
@@ -92,12 +91,7 @@ impl Tenants {
             let apart = |it: Idempotency| Idempotency { key: format!("\0{}", it.key), ..it };
             self.store_key(key, call.idempotency.clone().map(apart)).await?;
         }
-        self.cx.replica.read_local(|ledger| ledger.key(&id)).map(with_id).map_err(|_| {
-            Code::Conflict.because(
-                "this request has already made a key, whose secret cannot be shown again; \
-                 revoke that one, and use a new idempotency key",
-            )
-        })
+        self.cx.replica.read_local(|ledger| ledger.key(&id)).map_err(|_| secret_was_shown())
     }
 
     async fn store_key(&self, key: ApiKey, idempotency: Option<Idempotency>) -> Result<()> {
@@ -116,11 +110,14 @@ impl Tenants {
     /// Oldest first.
     pub async fn list_keys(&self, request: &ListKeysRequest) -> Result<Vec<ApiKey>> {
         let read = |ledger: &Ledger| match (&request.digest, &request.tenant) {
-            (Some(digest), _) => Vec::from_iter(ledger.keys.get(&hex::encode(digest))),
+            (Some(digest), _) => {
+                Vec::from_iter(ledger.key(&key_id(digest)).ok().filter(|it| it.digest == digest))
+            }
             (None, Some(tenant)) => ledger.keys.find(Index::Tenant(tenant)).collect(),
-            (None, None) => ledger.keys.all().collect(),
+            (None, None) => ledger.long_lived_keys(),
         };
         let mut keys = self.cx.replica.read(read).await?;
+        keys.retain(|key| request.enforces_grants || key.grant.is_none());
         keys.sort_by_key(|key| key.created_unix_ms);
         Ok(keys.into_iter().map(with_id).collect())
     }
@@ -128,22 +125,18 @@ impl Tenants {
     pub async fn revoke_key(&self, id: &str) -> Result<()> {
         let plan = |ledger: &Ledger| ledger.key(id).map(|_| Command::RevokeKey(id.to_owned()));
         self.proposer.propose_now(&Call::default(), plan).await?;
-        self.revocations.flush().await;
-        Ok(())
+        finish_revocation(&self.cx, &self.revocations, id).await
     }
-}
-
-pub fn with_id(key: ApiKey) -> ApiKey {
-    ApiKey { id: key_id(&key.digest), ..key }
 }
 
 fn acting_for(tenant: &str) -> Result<Call> {
     Ok(Call { tenant: tenant.parse::<TenantId>()?.into(), ..Call::default() })
 }
 
-fn status(ledger: &Ledger, tenant: cluster::Tenant) -> TenantStatus {
+pub fn status(ledger: &Ledger, tenant: cluster::Tenant) -> TenantStatus {
     let Usage { sandboxes, vcpus, memory_mib, snapshots } = ledger.usage_of(&tenant.name);
-    TenantStatus { tenant: Some(tenant), sandboxes, vcpus, memory_mib, snapshots }
+    let Tenant { defaults, maxima, .. } = ledger.tenants.get(&tenant.name).unwrap_or_default();
+    TenantStatus { tenant: Some(tenant), sandboxes, vcpus, memory_mib, snapshots, defaults, maxima }
 }
 
 impl From<Tenant> for cluster::Tenant {

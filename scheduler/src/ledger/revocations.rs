@@ -4,7 +4,7 @@
 use coppice_mesh::Role;
 use coppice_proto::cluster::{Revocation, Revocations};
 
-use super::{ApplyResult, Ledger, Row, Transaction};
+use super::{ApplyResult, Ledger, Transaction};
 use crate::stored::{
     RevokedAccess, Sandbox,
     revoked_access::{DeletedSecret, Subject, Tokens},
@@ -31,17 +31,14 @@ impl Ledger {
             let is_after_backup = entry.revision() > backup_revision;
             match entry.subject {
                 Some(Subject::Node(revocation)) => merge(&mut self.header.revocations, revocation),
-                Some(Subject::KeyId(id)) => {
-                    if let Ok(key) = self.key(&id) {
-                        self.keys.remove(&key.key());
-                    }
-                }
+                Some(Subject::KeyId(id)) => self.keys.remove_family(&id),
                 // A secret that was deleted before the backup may have been set again since.
                 Some(Subject::Secret(DeletedSecret { tenant, name })) if is_after_backup => {
                     if let Ok(secret) = self.secret(&tenant, &name) {
                         self.offline_transaction(now_ms).remove_secret(&secret);
                     }
                 }
+                Some(Subject::WebhookId(id)) => _ = self.webhooks.remove(&id),
                 Some(Subject::Tokens(tokens)) => self.revoke_tokens_again(tokens, now_ms),
                 Some(Subject::Secret(_)) | None => {}
             }

@@ -1,18 +1,13 @@
-//! Tenants: their API keys, usage and quotas.
+//! Tenants: their usage and quotas.
 
 use bytes::Bytes;
 use coppice_proto::{
     Code, Result,
-    cluster::{ApiKey, Size, State, snapshot::Kind},
+    cluster::{Size, State, snapshot::Kind},
 };
 
-use super::{Index, Ledger, Row, Transaction};
-use crate::stored::{
-    AddKey, Placement, Sandbox, SetTenant, Snapshot, Tenant, revoked_access::Subject,
-};
-
-const KEY_ID_PREFIX: &str = "ky";
-const KEY_ID_BYTES: usize = 9;
+use super::{Ledger, Transaction};
+use crate::stored::{Placement, Sandbox, SetTenant, Snapshot, Tenant};
 
 /// What counts against a quota.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -62,21 +57,6 @@ impl Snapshot {
     }
 }
 
-/// A key's id is the start of its digest, so it need not be stored.
-pub fn key_id(digest: &[u8]) -> String {
-    format!("{KEY_ID_PREFIX}{}", hex::encode(digest.get(..KEY_ID_BYTES).unwrap_or(digest)))
-}
-
-impl Row for ApiKey {
-    fn key(&self) -> String {
-        hex::encode(&self.digest)
-    }
-
-    fn indexes(&self) -> Vec<(Index<'_>, u64)> {
-        vec![(Index::Tenant(&self.tenant), self.created_unix_ms)]
-    }
-}
-
 impl Ledger {
     pub fn usage_of(&self, tenant: &str) -> Usage {
         self.usage.get(tenant).copied().unwrap_or_default()
@@ -106,13 +86,8 @@ impl Ledger {
 
     /// Checks that a sandbox's tenant may have it run at this size.
     pub fn check_growth(&self, sandbox: &Sandbox, size: Size) -> Result<()> {
+        self.check_size(&sandbox.tenant, sandbox.size, size)?;
         self.check_quota(&sandbox.tenant, sandbox.usage(), Usage::running(size, 1))
-    }
-
-    pub fn key(&self, id: &str) -> Result<ApiKey> {
-        let found = id.strip_prefix(KEY_ID_PREFIX).and_then(|it| self.keys.first_with_prefix(it));
-        let found = found.filter(|key| key_id(&key.digest) == id);
-        found.ok_or_else(|| Code::NotFound.because(format!("there is no key {id:.80}")))
     }
 
     pub(super) fn move_usage(&mut self, tenant: &str, old: Usage, new: Usage) {
@@ -133,38 +108,7 @@ impl Transaction<'_> {
         self.mark_keys_changed();
     }
 
-    pub(super) fn add_key(&mut self, add: AddKey) {
-        let AddKey { digest, admin, data_key, description, created_ms, expires_ms } = add;
-        let tenant = self.tenant_or_new(data_key);
-        self.ledger.tenants.put(&tenant);
-        self.ledger.keys.put(&ApiKey {
-            digest,
-            tenant: tenant.id,
-            admin,
-            id: String::new(),
-            description: description.unwrap_or_default(),
-            created_unix_ms: created_ms.unwrap_or_default(),
-            expires_unix_ms: expires_ms,
-        });
-        self.mark_keys_changed();
-    }
-
-    pub(super) fn revoke_key(&mut self, id: &str) -> Result<()> {
-        let key = self.ledger.key(id)?;
-        let administers =
-            |it: &ApiKey| it.admin && it.expires_unix_ms.is_none_or(|at| at > self.now_ms);
-        if administers(&key) && !self.ledger.keys.all().any(|it| it != key && administers(&it)) {
-            return Err(Code::Conflict.because(format!(
-                "key {id} is the last that can administer the cluster; add another admin key first"
-            )));
-        }
-        self.ledger.keys.remove(&key.key());
-        self.queue_revocation(Subject::KeyId(id.to_owned()));
-        self.mark_keys_changed();
-        Ok(())
-    }
-
-    fn tenant_or_new(&self, data_key: Bytes) -> Tenant {
+    pub(super) fn tenant_or_new(&self, data_key: Bytes) -> Tenant {
         let new = || Tenant { id: self.tenant.clone(), data_key, ..Tenant::default() };
         self.ledger.tenants.get(&self.tenant).unwrap_or_else(new)
     }

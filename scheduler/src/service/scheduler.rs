@@ -1,15 +1,16 @@
-//! The `Scheduler` service. The ingress has already checked the client's API key and its rights.
+//! The `Scheduler` service. The ingress has already checked the client's API key and its scope.
 
 use coppice_proto::{
     Call, SandboxId,
     cluster::{
-        BranchReply, BranchRequest, Collection, CreateRequest, CreateSnapshotRequest, DiskPiece,
-        Empty, KeepSnapshotRequest, LifecycleEvent, ListSandboxesRequest, ListSnapshotsRequest,
+        ApiKey, BranchReply, BranchRequest, Collection, CreateChildKeyRequest, CreateRequest,
+        CreateSnapshotRequest, DiskPiece, Empty, KeepSnapshotRequest, KeyPage, KeyRequest,
+        LifecycleEvent, ListChildKeysRequest, ListSandboxesRequest, ListSnapshotsRequest,
         ListStepsRequest, PutSecretRequest, ResumeRequest, RollbackRequest, Route, RouteUpdate,
         Routes, SandboxFilter, SandboxPage, SandboxRequest, Secret, SecretList, SecretRequest,
         SecretValue, SetNetworkRequest, Snapshot, SnapshotPage, SnapshotRequest, StepPage,
         SuspendRequest, Templates, UndoRequest, UpdateRequest, Verification, WatchEventsRequest,
-        scheduler_server::Scheduler,
+        WatchRoutesRequest, scheduler_server::Scheduler,
     },
 };
 use tonic::Request;
@@ -154,7 +155,7 @@ impl Scheduler for Service {
 
     async fn get_snapshot(&self, request: Request<SnapshotRequest>) -> Reply<Snapshot> {
         self.read(request, async |leader, call, it| {
-            let found = leader.replica.read(|ledger| ledger.snapshot(&call.tenant, &it.snapshot));
+            let found = leader.replica.read(|ledger| ledger.view(&call)?.snapshot(&it.snapshot));
             Ok(found.await??.info)
         })
         .await
@@ -178,6 +179,21 @@ impl Scheduler for Service {
         Ok(self.stream(&leader, leader.snapshots.export_disk(&call, id_or_name).await?))
     }
 
+    async fn create_child_key(&self, request: Request<CreateChildKeyRequest>) -> Reply<ApiKey> {
+        self.run(request, async |leader, call, it| leader.child_keys.create(&call, &it).await).await
+    }
+
+    async fn list_child_keys(&self, request: Request<ListChildKeysRequest>) -> Reply<KeyPage> {
+        self.read(request, async |leader, call, it| leader.child_keys.list(&call, &it).await).await
+    }
+
+    async fn revoke_child_key(&self, request: Request<KeyRequest>) -> Reply<Empty> {
+        self.run(request, async |leader, call, it| {
+            leader.child_keys.revoke(&call, &it.id).await.map(|()| Empty {})
+        })
+        .await
+    }
+
     async fn list_templates(&self, request: Request<Empty>) -> Reply<Templates> {
         self.read(request, async |leader, call, _| {
             Ok(Templates { items: leader.catalog.templates(&call).await? })
@@ -193,16 +209,19 @@ impl Scheduler for Service {
         self.run(request, async |leader, _, _| leader.collector.collect().await).await
     }
 
-    async fn watch_routes(&self, _: Request<Empty>) -> Reply<Replies<RouteUpdate>> {
+    async fn watch_routes(
+        &self,
+        request: Request<WatchRoutesRequest>,
+    ) -> Reply<Replies<RouteUpdate>> {
         let leader = self.leader().await?;
-        Ok(self.stream(&leader, leader.watches.clone().routes()))
+        Ok(self.stream(&leader, leader.watches.clone().routes(request.into_inner())))
     }
 
     async fn watch_events(
         &self,
         request: Request<WatchEventsRequest>,
     ) -> Reply<Replies<LifecycleEvent>> {
-        let (leader, tenant) = (self.leader().await?, Call::of(&request).tenant);
-        Ok(self.stream(&leader, leader.watches.clone().events(tenant, request.into_inner()).await?))
+        let (leader, call) = (self.leader().await?, Call::of(&request));
+        Ok(self.stream(&leader, leader.watches.clone().events(call, request.into_inner()).await?))
     }
 }

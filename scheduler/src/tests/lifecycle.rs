@@ -374,7 +374,7 @@ async fn a_watcher_gets_keys_and_placed_sandboxes_then_changes() {
     let placed = cluster.create("placed").await;
     cluster.create("suspended").await;
     cluster.suspend("suspended").await.unwrap();
-    let mut watch = call!(cluster, watch_routes, Empty {}).await.unwrap();
+    let mut watch = call!(cluster, watch_routes, WatchRoutesRequest::default()).await.unwrap();
     let mut next = async || watch.message().await.unwrap().unwrap();
 
     let first = next().await;

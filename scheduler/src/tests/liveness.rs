@@ -274,7 +274,7 @@ async fn a_revocation_reaches_gateways_outlasts_a_restart_and_ends_a_workers_str
     };
     assert_eq!(revoke(&cluster, "scheduler").await.unwrap_err().code, Code::InvalidRequest);
     let (old, info) = (certified("stand-in", now_ms()), cluster.worker.info.clone());
-    let mut routes = call!(cluster, watch_routes, Empty {}).await.unwrap();
+    let mut routes = call!(cluster, watch_routes, WatchRoutesRequest::default()).await.unwrap();
     let mut updates = Box::pin(
         cluster
             .scheduler
@@ -294,7 +294,7 @@ async fn a_revocation_reaches_gateways_outlasts_a_restart_and_ends_a_workers_str
 
     cluster.scheduler.leader().await.replica.dump().await;
     cluster.restart().await;
-    let mut routes = call!(cluster, watch_routes, Empty {}).await.unwrap();
+    let mut routes = call!(cluster, watch_routes, WatchRoutesRequest::default()).await.unwrap();
     assert_eq!(routes.message().await.unwrap().unwrap().revocations, all);
     let refusal =
         cluster.scheduler.leader().await.sessions.register(&old, &info).await.unwrap_err();

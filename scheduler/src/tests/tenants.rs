@@ -25,7 +25,7 @@ impl TestCluster {
 #[tokio::test]
 async fn gateways_hear_of_new_and_revoked_keys_and_of_quotas() {
     let cluster = TestCluster::new().await;
-    let mut watch = call!(cluster, watch_routes, Empty {}).await.unwrap();
+    let mut watch = call!(cluster, watch_routes, WatchRoutesRequest::default()).await.unwrap();
     let mut next = async || watch.message().await.unwrap().unwrap();
     let first = next().await;
     assert_eq!((first.port_key.len(), &*first.tenants[0].name), (32, TENANT));
@@ -39,7 +39,7 @@ async fn gateways_hear_of_new_and_revoked_keys_and_of_quotas() {
     );
     let update = next().await;
     assert_eq!((update.keys, &*update.tenants[0].name), (vec![added.clone()], "rival"));
-    let lookup = ListKeysRequest { tenant: None, digest: Some(new.digest.clone()) };
+    let lookup = ListKeysRequest { digest: Some(new.digest.clone()), ..Default::default() };
     assert_eq!(
         admin!(cluster, list_keys, lookup.clone()).await.unwrap().items,
         std::slice::from_ref(&added)

@@ -91,7 +91,8 @@ async fn a_leader_that_is_cut_off_serves_nothing_stale_and_its_term_stays_over()
     let old = group.leader().await;
     let replica = group.scheduler(&old).leader().await.replica.clone();
     let client = SchedulerClient::new(group.link(&old));
-    let mut routes = client.clone().watch_routes(Empty {}).await.unwrap().into_inner();
+    let mut routes =
+        client.clone().watch_routes(WatchRoutesRequest::default()).await.unwrap().into_inner();
 
     group.connect(&old, false);
     let (mut reader, mut writer) = (client.clone(), client.clone());

@@ -8,8 +8,9 @@ use coppice_mesh::{Authority, Callee, Dialer, Identity, Role};
 use coppice_proto::{
     Call, Code, Error,
     cluster::{
-        Empty, RenewRequest, SandboxReport, WorkerInfo, enrolment_client::EnrolmentClient,
-        fleet_client::FleetClient, sandbox_report::Payload, scheduler_client::SchedulerClient,
+        RenewRequest, SandboxReport, WatchRoutesRequest, WorkerInfo,
+        enrolment_client::EnrolmentClient, fleet_client::FleetClient, sandbox_report::Payload,
+        scheduler_client::SchedulerClient,
     },
 };
 use coppice_tests::{
@@ -35,7 +36,10 @@ async fn a_worker_can_act_only_as_itself(t: &T) -> Result<()> {
         let call = Call { tenant: "default".into(), ..Call::default() };
         let info = WorkerInfo { name: host.name.clone(), ..WorkerInfo::default() };
         let assignments = FleetClient::new(leader.clone()).attend(info).await.map(drop);
-        let routes = SchedulerClient::new(leader.clone()).watch_routes(Empty {}).await.map(drop);
+        let routes = SchedulerClient::new(leader.clone())
+            .watch_routes(WatchRoutesRequest::default())
+            .await
+            .map(drop);
         for epoch in 0..4 {
             let payload = Some(Payload::Died(Code::Internal.because("so says another").into()));
             let report = SandboxReport { sandbox: guest.id().into(), epoch, payload };
