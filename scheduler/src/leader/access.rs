@@ -55,10 +55,12 @@ impl AccessControl {
 
     pub async fn set_network(&self, call: &Call, request: &SetNetworkRequest) -> Result<Route> {
         let plan = |ledger: &Ledger| {
-            let sandbox = ledger.live_sandbox(&call.tenant, &request.sandbox)?.id;
+            let view = ledger.view(call)?;
+            let sandbox = view.live_sandbox(&request.sandbox)?;
             let network = request.network.clone().unwrap_or_default();
+            view.check_policy(&network, Some(&sandbox))?;
             let outbound = validate::outbound(ledger, &call.tenant, network)?;
-            Ok(Command::SetNetwork(SetNetwork { sandbox, outbound }))
+            Ok(Command::SetNetwork(SetNetwork { sandbox: sandbox.id, outbound }))
         };
         let route = self.proposer.propose_now(call, plan).await?.into_route()?;
         let id = route.sandbox.as_ref().map_or("", |sandbox| &sandbox.id);
@@ -118,9 +120,10 @@ impl AccessControl {
 
     pub async fn list_secrets(&self, call: &Call) -> Result<Vec<cluster::Secret>> {
         let read = |ledger: &Ledger| {
-            ledger.secrets.find(Index::Tenant(&call.tenant)).map(|secret| secret.info).collect()
+            ledger.grant(&call.key)?.require_whole_tenant("list secrets")?;
+            Ok(ledger.secrets.find(Index::Tenant(&call.tenant)).map(|it| it.info).collect())
         };
-        self.cx.replica.read(read).await
+        self.cx.replica.read(read).await?
     }
 
     /// Waits until each of these placements has ended, or its worker enforces its current access
@@ -177,7 +180,7 @@ impl AccessControl {
 
     pub async fn revoke_tokens(&self, call: &Call, id_or_name: &str) -> Result<Route> {
         let plan = |ledger: &Ledger| {
-            Ok(Command::RevokeTokens(ledger.live_sandbox(&call.tenant, id_or_name)?.id))
+            Ok(Command::RevokeTokens(ledger.view(call)?.live_sandbox(id_or_name)?.id))
         };
         let route = self.proposer.propose_now(call, plan).await?.into_route()?;
         self.revocations.flush().await;

@@ -30,7 +30,7 @@ use super::{
     uploads::UPLOAD_TIMEOUT,
 };
 use crate::{
-    ledger::{Host, Ledger, has_all},
+    ledger::{Host, Ledger, View, has_all},
     stored::{CaptureIds, Checkpoint, Command, Sandbox, worker::AdminState},
 };
 
@@ -62,7 +62,7 @@ impl Disks {
 
     pub async fn open(&self, call: &Call, request: &OpenRequest) -> Result<Opened> {
         let (replica, tenant, purpose) = (&self.cx.replica, &call.tenant, request.purpose());
-        let holders = replica.read(|ledger| find_holders(ledger, tenant, request)).await??;
+        let holders = replica.read(|ledger| find_holders(&ledger.view(call)?, request)).await??;
         if request.version.is_empty() {
             try_join_all(holders.iter().map(|holder| self.save(call, holder, purpose))).await?;
         }
@@ -254,23 +254,23 @@ impl Stored {
 }
 
 /// The rows that a request names, with its subject last.
-fn find_holders(ledger: &Ledger, tenant: &str, request: &OpenRequest) -> Result<Vec<Holder>> {
+fn find_holders(view: &View, request: &OpenRequest) -> Result<Vec<Holder>> {
     let no_subject = Subject::default();
     let from = request.from.iter().filter(|_| request.purpose() == Purpose::Diff);
     let subjects = from.chain([request.subject.as_ref().unwrap_or(&no_subject)]);
-    subjects.map(|subject| find_holder(ledger, tenant, subject)).collect()
+    subjects.map(|subject| find_holder(view, subject)).collect()
 }
 
-fn find_holder(ledger: &Ledger, tenant: &str, subject: &Subject) -> Result<Holder> {
-    let snapshot = |name: &str| Ok(Holder::Snapshot(ledger.snapshot(tenant, name)?.info.id));
-    let sandbox = |name: &str| Ok(Holder::Sandbox(ledger.sandbox_with_history(tenant, name)?.id));
+fn find_holder(view: &View, subject: &Subject) -> Result<Holder> {
+    let snapshot = |name: &str| Ok(Holder::Snapshot(view.snapshot(name)?.info.id));
+    let sandbox = |name: &str| Ok(Holder::Sandbox(view.sandbox_with_history(name)?.id));
     match &subject.kind {
         Some(Kind::Snapshot(name)) => snapshot(name),
         Some(Kind::Sandbox(name)) => sandbox(name),
-        Some(Kind::Either(id)) if ledger.snapshot(tenant, id).is_ok_and(|it| it.info.id == *id) => {
+        Some(Kind::Either(id)) if view.snapshot(id).is_ok_and(|it| it.info.id == *id) => {
             snapshot(id)
         }
-        Some(Kind::Either(name)) if ledger.sandbox(tenant, name).is_ok() => sandbox(name),
+        Some(Kind::Either(name)) if view.sandbox(name).is_ok() => sandbox(name),
         Some(Kind::Either(name)) => snapshot(name).map_err(|_| {
             Code::NotFound.because(format!("there is no snapshot or sandbox {name:.80}"))
         }),

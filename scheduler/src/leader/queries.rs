@@ -13,7 +13,10 @@ use coppice_proto::{
 use prost::Message;
 
 use super::{context::Context, fleet::Fleet};
-use crate::ledger::{Index, Ledger, Row, Table, has_all};
+use crate::{
+    ledger::{Index, Ledger, Row, Table, has_all},
+    stored,
+};
 
 const DEFAULT_PAGE: u32 = 100;
 const MAX_PAGE: u32 = 1000;
@@ -37,8 +40,8 @@ impl Queries {
 
     pub async fn route(&self, call: &Call, id_or_name: &str) -> Result<Route> {
         let read =
-            |ledger: &Ledger| ledger.sandbox(&call.tenant, id_or_name).map(|it| ledger.route(&it));
-        Ok(self.fleet.presence.mark_if_unreachable(self.cx.replica.read(read).await??))
+            |ledger: &Ledger| ledger.view(call)?.sandbox(id_or_name).map(|it| ledger.route(&it));
+        Ok(self.fleet.annotate(self.cx.replica.read(read).await??))
     }
 
     /// Finds a sandbox by id, in any tenant.
@@ -46,7 +49,7 @@ impl Queries {
         let read = |ledger: &Ledger| ledger.sandboxes.get(id.as_str()).map(|it| ledger.route(&it));
         let missing = || Code::NotFound.because(format!("there is no sandbox {id}"));
         let route = self.cx.replica.read(read).await?.ok_or_else(missing)?;
-        Ok(self.fleet.presence.mark_if_unreachable(route))
+        Ok(self.fleet.annotate(route))
     }
 
     pub async fn list_sandboxes(
@@ -59,11 +62,7 @@ impl Queries {
         let (tenant, state) = (call.tenant.as_str(), filter.state.map(|_| filter.state()));
         let SandboxFilter { labels, .. } = filter;
         let by_state = state.filter(|state| *state != State::Unreachable);
-        // A deleted sandbox is in no index but that of its state.
-        let index = by_label(tenant, &labels)
-            .filter(|_| state != Some(State::Deleted))
-            .or(by_state.map(|state| Index::State { tenant, state }))
-            .unwrap_or(Index::Tenant(tenant));
+        let lists_deleted = state == Some(State::Deleted);
         let matches = |view: &Sandbox| {
             state.is_none_or(|state| state == view.state())
                 && (request.states.is_empty() || request.states.contains(&view.state))
@@ -73,19 +72,26 @@ impl Queries {
                 && view.created_unix_ms >= request.created_since_unix_ms
                 && has_all(&view.labels, &labels)
         };
-        let read = |ledger: &Ledger| {
-            paging.page(paging.rows(&ledger.sandboxes, index).map(|row| {
-                (
-                    row.serial,
-                    self.fleet
-                        .presence
-                        .mark_if_unreachable(ledger.route(&row))
-                        .sandbox
-                        .filter(matches),
-                )
-            }))
+        let read = |ledger: &Ledger| -> Result<_> {
+            let view = ledger.view(call)?;
+            let item = |row: stored::Sandbox| {
+                let route = view.reaches(&row).then(|| self.fleet.annotate(ledger.route(&row)));
+                (row.serial, route.and_then(|route| route.sandbox).filter(matches))
+            };
+            if let Some(only) = &view.grant.sandbox {
+                let row = view.sandbox(only).into_iter();
+                let row = row.filter(|row| (row.state() == State::Deleted) == lists_deleted);
+                return Ok(paging.page(row.map(item)));
+            }
+            // A deleted sandbox is in no index but that of its state.
+            let index = by_label(tenant, &labels)
+                .or(by_label(tenant, &view.grant.labels))
+                .filter(|_| !lists_deleted)
+                .or(by_state.map(|state| Index::State { tenant, state }))
+                .unwrap_or(Index::Tenant(tenant));
+            Ok(paging.page(paging.rows(&ledger.sandboxes, index).map(item)))
         };
-        let (items, next_cursor) = self.cx.replica.read(read).await?;
+        let (items, next_cursor) = self.cx.replica.read(read).await??;
         Ok(SandboxPage { items, next_cursor })
     }
 
@@ -96,12 +102,13 @@ impl Queries {
     ) -> Result<SnapshotPage> {
         let paging = Paging::new(request.limit, request.cursor.as_deref(), request.newest_first)?;
         let (tenant, labels) = (call.tenant.as_str(), &request.labels);
-        let read = |ledger: &Ledger| {
+        let read = |ledger: &Ledger| -> Result<_> {
+            let view = ledger.view(call)?;
             // Snapshots outlive their sandbox, so an id that is no longer on record may match.
             let id = |id_or_name: &String| {
-                ledger.sandbox(tenant, id_or_name).map_or(id_or_name.clone(), |it| it.id)
+                view.sandbox(id_or_name).map_or(id_or_name.clone(), |it| it.id)
             };
-            let sandbox = request.sandbox.as_ref().map(id);
+            let sandbox = request.sandbox.as_ref().map(id).or(view.grant.sandbox.clone());
             let index = sandbox.as_deref().map(|sandbox| Index::TakenOf { tenant, sandbox });
             let all = match request.kind() {
                 Kind::Step => Index::StepSnapshots(tenant),
@@ -113,16 +120,19 @@ impl Queries {
                     && has_all(&info.labels, labels)
             };
             let rows = paging.rows(&ledger.snapshots, index);
-            paging.page(rows.map(|row| (row.serial, Some(row.info).filter(matches))))
+            Ok(paging.page(rows.map(|row| {
+                let is_listed = matches(&row.info) && view.reaches_snapshot(&row);
+                (row.serial, is_listed.then_some(row.info))
+            })))
         };
-        let (items, next_cursor) = self.cx.replica.read(read).await?;
+        let (items, next_cursor) = self.cx.replica.read(read).await??;
         Ok(SnapshotPage { items, next_cursor })
     }
 
     pub async fn list_steps(&self, call: &Call, request: &ListStepsRequest) -> Result<StepPage> {
         let paging = Paging::new(request.limit, request.cursor.as_deref(), false)?;
         let read = |ledger: &Ledger| -> Result<_> {
-            let sandbox = ledger.sandbox_with_history(&call.tenant, &request.sandbox)?;
+            let sandbox = ledger.view(call)?.sandbox_with_history(&request.sandbox)?;
             let rows = paging.rows(&ledger.steps, Index::Timeline(&sandbox.id));
             Ok(paging.page(rows.map(|row| (row.info.number, Some(row.view(&sandbox))))))
         };
@@ -135,6 +145,15 @@ fn by_label<'a>(tenant: &'a str, labels: &'a Labels) -> Option<Index<'a>> {
     labels.first_key_value().map(|(key, value)| Index::Label { tenant, key, value })
 }
 
+/// How many items a page holds. Zero asks for the default.
+pub fn page_limit(limit: u32) -> Result<usize> {
+    if limit > MAX_PAGE {
+        let message = format!("limit is {limit}, and may be at most {MAX_PAGE}");
+        return Err(Code::InvalidRequest.because(message));
+    }
+    Ok(if limit == 0 { DEFAULT_PAGE } else { limit } as usize)
+}
+
 /// A cursor is the serial number of the next row to examine.
 struct Paging {
     from: u64,
@@ -144,15 +163,11 @@ struct Paging {
 
 impl Paging {
     fn new(limit: u32, cursor: Option<&str>, newest_first: bool) -> Result<Self> {
-        if limit > MAX_PAGE {
-            let message = format!("limit is {limit}, and may be at most {MAX_PAGE}");
-            return Err(Code::InvalidRequest.because(message));
-        }
+        let limit = page_limit(limit)?;
         let first = if newest_first { u64::MAX } else { 0 };
         let from = cursor.map_or(Ok(first), str::parse).map_err(|_| {
             Code::InvalidRequest.because("cursor is not a next_cursor that this list gave")
         })?;
-        let limit = if limit == 0 { DEFAULT_PAGE } else { limit } as usize;
         Ok(Self { from, limit, newest_first })
     }
 

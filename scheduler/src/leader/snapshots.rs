@@ -69,7 +69,7 @@ impl Snapshots {
         let request = CreateSnapshotRequest { name, labels, ttl_s, ..Default::default() };
         let options = validate::snapshot_options(&request)?;
         let plan = |ledger: &Ledger| {
-            let source = ledger.snapshot(&call.tenant, &source)?.info.id;
+            let source = ledger.view(call)?.snapshot(&source)?.info.id;
             let (id, options) = (SnapshotId::random().into(), options.clone());
             Ok(Command::KeepSnapshot(KeepSnapshot { source, id, options }))
         };
@@ -78,14 +78,14 @@ impl Snapshots {
 
     pub async fn delete_snapshot(&self, call: &Call, id_or_name: &str) -> Result<()> {
         let plan = |ledger: &Ledger| {
-            Ok(Command::DeleteSnapshot(ledger.snapshot(&call.tenant, id_or_name)?.info.id))
+            Ok(Command::DeleteSnapshot(ledger.view(call)?.snapshot(id_or_name)?.info.id))
         };
         self.proposer.propose_now(call, plan).await.map(drop)
     }
 
     pub async fn rollback(&self, call: &Call, request: &RollbackRequest) -> Result<Route> {
         let choose = |ledger: &Ledger, sandbox: &Sandbox| -> Result<_> {
-            let target = ledger.snapshot(&call.tenant, &request.snapshot)?;
+            let target = ledger.view(call)?.snapshot(&request.snapshot)?;
             ledger.check_growth(sandbox, target.size())?;
             let requirements = Requirements::of(sandbox, target.size(), target.info.class);
             let requirements = Requirements { cached_on: target.worker.as_deref(), ..requirements };
@@ -101,7 +101,7 @@ impl Snapshots {
         let planned = self
             .cx
             .replica
-            .read_local(|it| choose(it, &it.live_sandbox(&call.tenant, &request.sandbox)?));
+            .read_local(|it| choose(it, &it.view(call)?.live_sandbox(&request.sandbox)?));
         if let Ok((Rollback { sandbox, .. }, true)) = planned
             && self.cx.replica.find_original_call(call)?.is_none()
         {
@@ -129,7 +129,7 @@ impl Snapshots {
     async fn branch_present(&self, call: &Call, request: &BranchRequest) -> Result<Answer> {
         let plan = |ledger: &Ledger, source: Sandbox| {
             let machine = (source.size, ledger.live_class(&source)?);
-            let copies = self.plan_copies(ledger, request, &source, machine)?;
+            let copies = self.plan_copies(ledger, call, request, &source, machine)?;
             let capture_ids = CaptureIds::random();
             Ok(Command::Branch(Branch { sandbox: source.id, capture_ids, copies }))
         };
@@ -143,8 +143,8 @@ impl Snapshots {
         id_or_name: &str,
     ) -> Result<Answer> {
         let plan = |ledger: &Ledger| {
-            let source = ledger.sandbox_with_history(&call.tenant, &request.sandbox)?;
-            let snapshot = ledger.snapshot(&call.tenant, id_or_name)?;
+            let source = ledger.view(call)?.sandbox_with_history(&request.sandbox)?;
+            let snapshot = ledger.view(call)?.snapshot(id_or_name)?;
             let (size, Snapshot { id, sandbox, class, .. }) = (snapshot.size(), snapshot.info);
             if sandbox != source.id {
                 let message = format!("snapshot {id} is of sandbox {sandbox}, not {}", source.id);
@@ -155,7 +155,7 @@ impl Snapshots {
                     "snapshot {id} holds only a disk; create from it with disk_only"
                 ))
             })?;
-            let copies = self.plan_copies(ledger, request, &source, (size, class))?;
+            let copies = self.plan_copies(ledger, call, request, &source, (size, class))?;
             Ok(Command::BranchSnapshot(BranchSnapshot { snapshot: id, copies }))
         };
         self.proposer.propose_now(call, plan).await
@@ -165,11 +165,15 @@ impl Snapshots {
     fn plan_copies(
         &self,
         ledger: &Ledger,
+        call: &Call,
         request: &BranchRequest,
         source: &Sandbox,
         (size, class): (Size, Class),
     ) -> Result<Copies> {
+        let view = ledger.view(call)?;
+        view.check_may_create()?;
         let mut settings = Settings {
+            created_by: call.key_id(),
             name: None,
             public_ports: Vec::new(),
             token_keys: Vec::new(),
@@ -177,8 +181,11 @@ impl Snapshots {
         };
         settings.note_token_key(ledger, &request.token_key);
         settings.exposure.clone_from(&request.exposure);
+        ledger.check_lifetime(&source.tenant, request.lifetime)?;
+        ledger.check_size(&source.tenant, Size::default(), size)?;
         settings.extend(&request.labels, &request.env, request.lifetime)?;
         if let Some(network) = request.network.clone() {
+            view.check_policy(&network, Some(source))?;
             settings.outbound = Some(validate::outbound(ledger, &source.tenant, network)?);
         }
         validate::room_for_history(ledger, &source.tenant, &settings)?;
@@ -204,7 +211,8 @@ impl Snapshots {
         id_or_name: &str,
     ) -> Result<impl Stream<Item = Result<DiskPiece>> + use<>> {
         let tenant = &call.tenant;
-        let id = self.cx.replica.read(|ledger| ledger.snapshot(tenant, id_or_name)).await??.info.id;
+        let find = |ledger: &Ledger| ledger.view(call)?.snapshot(id_or_name);
+        let id = self.cx.replica.read(find).await??.info.id;
         let keyring = self.cx.replica.read_local(|ledger| self.cx.keys.keyring(ledger, tenant))?;
         // An empty upload pins the disk, so that a delete or a compaction cannot free it during the
         // export.

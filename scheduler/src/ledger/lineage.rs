@@ -113,8 +113,8 @@ impl Transaction<'_> {
         self.ledger.check_quota(tenant, Usage::default(), Usage::SNAPSHOT)?;
         let Some(name) = &options.name else { return Ok(()) };
         match self.ledger.snapshots.keys_from(Index::Name { tenant, name }, 0).next() {
-            Some((_, other)) => Err(Code::NameTaken.because(format!(
-                "the name {name:?} belongs to snapshot {other}; delete that one first"
+            Some(_) => Err(Code::NameTaken.because(format!(
+                "the name {name:?} belongs to another snapshot; delete that one first"
             ))),
             None => Ok(()),
         }
@@ -156,9 +156,21 @@ impl Transaction<'_> {
         let base_disk = sandbox.base_disk.clone().filter(|_| kind == Kind::User);
         let worker = sandbox.worker().map(str::to_owned).or(sandbox.last_worker.clone());
         let (serial, step) = (self.next_serial(), sandbox.step);
-        let snapshot = Snapshot { info, serial, images: kept, env, worker, base_disk, step };
+        let snapshot = Snapshot {
+            info,
+            serial,
+            images: kept,
+            env,
+            worker,
+            base_disk,
+            step,
+            ..Snapshot::default()
+        };
         self.add_snapshot(&snapshot);
         self.advance_head(sandbox, captured);
+        if kind == Kind::User {
+            self.emit_snapshotted(sandbox, &id);
+        }
         // Saving may have pruned its parent.
         self.ledger.snapshots.get(&id).unwrap_or(snapshot)
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use coppice_proto::{
-    Code, Result, SandboxId,
+    Code, Error, Result, SandboxId,
     cluster::{self, Access, Assignment, Class, Empty, Images, Route, State},
 };
 
@@ -18,7 +18,7 @@ impl Ledger {
         let by_id = self.sandboxes.get(id_or_name).filter(|sandbox| sandbox.tenant == tenant);
         by_id
             .or_else(|| self.sandboxes.find(Index::Name { tenant, name: id_or_name }).next())
-            .ok_or_else(|| Code::NotFound.because(format!("there is no sandbox {id_or_name:.80}")))
+            .ok_or_else(|| no_such_sandbox(id_or_name))
     }
 
     pub fn live_sandbox(&self, tenant: &str, id_or_name: &str) -> Result<Sandbox> {
@@ -35,21 +35,20 @@ impl Ledger {
             self.snapshots.get(id_or_name).filter(|snapshot| snapshot.info.tenant == tenant);
         let snapshot = by_id
             .or_else(|| self.snapshots.find(Index::Name { tenant, name: id_or_name }).next())
-            .ok_or_else(|| {
-                Code::NotFound.because(format!("there is no snapshot {id_or_name:.80}"))
-            })?;
+            .ok_or_else(|| no_such_snapshot(id_or_name))?;
         Ok(match self.sandboxes.get(&snapshot.info.sandbox).filter(Sandbox::has_data) {
             Some(sandbox) => snapshot.completed_by(&sandbox),
             None => snapshot,
         })
     }
 
-    /// Checks that no sandbox but `owner` has this name.
+    /// Checks that no sandbox but `owner` has this name. The error does not say which has, since the
+    /// caller's key may not reach it.
     pub fn check_name(&self, tenant: &str, name: Option<&str>, owner: &str) -> Result<()> {
         let Some(name) = name else { return Ok(()) };
         match self.sandboxes.keys_from(Index::Name { tenant, name }, 0).next() {
             Some((_, other)) if other != owner => Err(Code::NameTaken.because(format!(
-                "the name {name:?} belongs to sandbox {other}; delete or rename that one first"
+                "the name {name:?} belongs to another sandbox; delete or rename that one first"
             ))),
             _ => Ok(()),
         }
@@ -119,8 +118,11 @@ impl Ledger {
             last_recovery: sandbox.last_recovery.clone(),
             token_generation: sandbox.token_generation(),
             token_keys: settings.token_keys.clone(),
+            created_by: settings.created_by.clone(),
             last_undo: sandbox.last_undo.clone().filter(|it| self.snapshots.contains(&it.snapshot)),
             history_until_unix_ms: sandbox.history_until_ms(),
+            retained_until_unix_ms: sandbox.retained_until_ms(),
+            idle_since_unix_ms: sandbox.idle_since_ms(),
         }
     }
 
@@ -138,6 +140,14 @@ impl Ledger {
     pub(super) fn answer_with(&self, sandbox: &Sandbox) -> Answer {
         Answer { routes: vec![self.route(sandbox)], ..Answer::default() }
     }
+}
+
+pub(super) fn no_such_sandbox(id_or_name: &str) -> Error {
+    Code::NotFound.because(format!("there is no sandbox {id_or_name:.80}"))
+}
+
+pub(super) fn no_such_snapshot(id_or_name: &str) -> Error {
+    Code::NotFound.because(format!("there is no snapshot {id_or_name:.80}"))
 }
 
 pub fn has_all(labels: &BTreeMap<String, String>, wanted: &BTreeMap<String, String>) -> bool {
