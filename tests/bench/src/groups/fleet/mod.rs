@@ -1,6 +1,9 @@
 pub mod creates;
+pub mod keys;
 pub mod pool;
 pub mod records;
+pub mod usage;
+pub mod webhook;
 
 use std::net::Ipv4Addr;
 
