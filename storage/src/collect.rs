@@ -1,10 +1,11 @@
 //! What a collector and a verifier need: the chunks that exist, and those that images depend on.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 
-use crate::chunk::{Content, FrameRef};
+use crate::chunk::{Content, FrameRef, Series};
 use crate::fetch::Reader;
-use crate::{ImageRef, Keyring, ObjectName, Result, Store};
+use crate::{ImageRef, KeyId, Keyring, ObjectName, Result, Store};
 
 /// How many frames a walk asks for at once, which bounds the nodes that it holds in memory.
 const FRAMES_PER_STEP: usize = 512;
@@ -45,6 +46,16 @@ impl Store {
         chunks_of(&self.reader(keyring.clone()), roots, |_| true).await
     }
 
+    /// As [`Self::reachable`], with the key that encrypts each chunk.
+    pub async fn reachable_by_key(
+        &self,
+        roots: &[ImageRef],
+        keyring: &Keyring,
+    ) -> Result<HashMap<ObjectName, KeyId>> {
+        let chunks = walk(&self.reader(keyring.clone()), roots, |_| true).await?;
+        Ok(chunks.into_iter().map(|(series, chunk)| (series.object(chunk), series.key)).collect())
+    }
+
     /// Deletes chunks. A missing chunk is not an error.
     pub async fn delete(&self, names: &[ObjectName]) -> Result<()> {
         self.bucket().delete(names).await
@@ -79,6 +90,16 @@ pub(crate) async fn chunks_of(
     roots: &[ImageRef],
     wanted: impl Fn(&FrameRef) -> bool,
 ) -> Result<HashSet<ObjectName>> {
+    let chunks = walk(reader, roots, wanted).await?;
+    Ok(chunks.into_iter().map(|(series, chunk)| series.object(chunk)).collect())
+}
+
+/// The same chunks, each as its series and its number.
+async fn walk(
+    reader: &Reader,
+    roots: &[ImageRef],
+    wanted: impl Fn(&FrameRef) -> bool,
+) -> Result<HashSet<(Arc<Series>, u32)>> {
     let mut seen: HashSet<_> = roots.iter().filter_map(|image| image.root.clone()).collect();
     let mut unread = Vec::from_iter(seen.iter().cloned());
     let mut chunks = HashSet::new();
@@ -90,7 +111,7 @@ pub(crate) async fn chunks_of(
             unread.extend(children.filter(|&child| seen.insert(child.clone())).cloned());
         }
     }
-    Ok(chunks.into_iter().map(|(series, chunk)| series.object(chunk)).collect())
+    Ok(chunks)
 }
 
 fn next_step(unread: &mut Vec<FrameRef>) -> Vec<FrameRef> {

@@ -29,11 +29,11 @@ impl Scrape {
         name: &str,
         help: &str,
         label: &'static str,
-        values: impl IntoIterator<Item = (&'static str, u64)>,
+        values: impl IntoIterator<Item = (impl Into<String>, u64)>,
     ) {
         let family = Family::<_, Gauge<f64, AtomicU64>>::default();
         for (kind, value) in values {
-            family.get_or_create(&[(label, kind)]).set(value as f64);
+            family.get_or_create(&[(label, kind.into())]).set(value as f64);
         }
         self.registry.register(name, help, family);
     }

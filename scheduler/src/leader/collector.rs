@@ -2,7 +2,7 @@
 //! reaches, and verifies the rest on request.
 
 use std::{
-    collections::{BTreeMap, HashSet},
+    collections::{BTreeMap, HashMap, HashSet},
     sync::Arc,
     time::Duration,
 };
@@ -13,7 +13,7 @@ use coppice_proto::{
         Collection, Empty, Images, State, Verification, snapshot::Kind, verification::Fault,
     },
 };
-use coppice_storage::{ImageRef, Keyring, ObjectInfo, ObjectName, Verified};
+use coppice_storage::{ImageRef, KeyId, Keyring, ObjectInfo, ObjectName, Verified};
 use coppice_telemetry::{Counter, Scrape};
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
@@ -23,7 +23,10 @@ use crate::{
     ledger::{Holders, Index, Ledger, Roots},
     raft::now_ms,
     storage::{references, store_error},
-    stored::{Command, Compacted, Objects, Snapshot, close_upload::Product, open_upload::Parent},
+    stored::{
+        Command, Compacted, Objects, Snapshot, StoredUsage, close_upload::Product,
+        open_upload::Parent,
+    },
 };
 
 const OBJECTS_PER_ENTRY: usize = 1024;
@@ -91,10 +94,11 @@ impl Collector {
         let (roots, keyring) = self.roots(Holders::First).await?;
         let images = roots.images.iter().map(|(_, images)| references(images));
         let images = images.collect::<Result<Vec<_>>>()?.concat();
-        let marked = store.reachable(&images, &keyring).await.map_err(store_error)?;
+        let marked = store.reachable_by_key(&images, &keyring).await.map_err(store_error)?;
         let (live, mut dead): (Vec<_>, Vec<_>) = objects.into_iter().partition(|object| {
-            marked.contains(&object.name) || roots.uploads.contains(object.name.upload_id())
+            marked.contains_key(&object.name) || roots.uploads.contains(object.name.upload_id())
         });
+        self.record_stored_bytes(&live, &marked).await?;
         let spared = self.cx.backup_store().spare(&mut dead).await?;
 
         let condemned = self.cx.replica.read_local(|ledger| ledger.condemned.iter_frozen());
@@ -131,6 +135,27 @@ impl Collector {
             backup_objects: spared.len() as u64,
             backup_bytes: bytes(&spared),
         })
+    }
+
+    /// Each chunk counts once, for the tenant whose key encrypts it. So whatever the roots reach is
+    /// covered, and the built-in templates, which have the platform's key, count for nobody.
+    async fn record_stored_bytes(
+        &self,
+        live: &[ObjectInfo],
+        marked: &HashMap<ObjectName, KeyId>,
+    ) -> Result<()> {
+        let mut bytes_by_key = HashMap::<KeyId, u64>::new();
+        for object in live {
+            if let Some(key) = marked.get(&object.name) {
+                *bytes_by_key.entry(*key).or_default() += object.size;
+            }
+        }
+        let mut stored = StoredUsage { measured_ms: now_ms(), ..StoredUsage::default() };
+        for tenant in self.cx.replica.read_local(|ledger| ledger.tenants.iter_frozen()) {
+            let key = self.cx.config.cluster_key.unwrap(&tenant.data_key).map_err(store_error)?;
+            stored.tenants.extend(bytes_by_key.get(&key.id()).map(|bytes| (tenant.id, *bytes)));
+        }
+        self.cx.replica.commit(Command::SetStoredUsage(stored)).await
     }
 
     async fn commit_names(&self, command: fn(Objects) -> Command, names: &[String]) -> Result<()> {

@@ -79,7 +79,12 @@ impl Proposer {
         while plans < MAX_PLANS {
             let (planned, reservation) = self.cx.replica.read_local(|ledger| {
                 let _planning = self.planning.lock();
-                let planned = plan(ledger);
+                let planned = plan(ledger).and_then(|planned| {
+                    if let Plan::Propose(command) = &planned {
+                        self.cx.check_usage_backlog(ledger, command)?;
+                    }
+                    Ok(planned)
+                });
                 let reservation = match &planned {
                     Ok(Plan::Propose(command)) => {
                         Reservation::take(&self.fleet.capacity, ledger, command)
@@ -151,7 +156,7 @@ impl Proposer {
         id_or_name: &str,
         plan: impl Fn(&Ledger, Sandbox) -> Result<Command>,
     ) -> Result<Answer> {
-        let find = |ledger: &Ledger| ledger.sandbox(&call.tenant, id_or_name);
+        let find = |ledger: &Ledger| ledger.view(call)?.sandbox(id_or_name);
         let found = match self.cx.replica.read_local(find) {
             Err(_) => self.cx.replica.read(find).await?,
             found => found,
@@ -161,7 +166,7 @@ impl Proposer {
         }
         let id = found?.id();
         let plan = |ledger: &Ledger| {
-            let sandbox = ledger.live_sandbox(&call.tenant, id.as_str())?;
+            let sandbox = ledger.view(call)?.live_sandbox(id.as_str())?;
             self.fleet.presence.check_reachable(&sandbox)?;
             match sandbox.operation() {
                 Some(_) => Ok(Plan::Blocked(())),

@@ -54,9 +54,13 @@ impl Ledger {
             }
             Some(Payload::Confirmed(_)) => placement.unconfirmed_in.is_some(),
             Some(Payload::Rebased(head)) => self.awaits_rebase(&sandbox) && *head == sandbox.head,
-            Some(Payload::Cleared(_) | Payload::Enforced(_) | Payload::StandbyEnded(_)) | None => {
-                false
-            }
+            Some(
+                Payload::Cleared(_)
+                | Payload::Enforced(_)
+                | Payload::IdleTime(_)
+                | Payload::StandbyEnded(_),
+            )
+            | None => false,
         };
         Ok(has_effect.then_some(sandbox))
     }
@@ -72,6 +76,7 @@ impl Ledger {
 impl Transaction<'_> {
     pub(super) fn report(&mut self, report: SandboxReport) -> Result<(), Error> {
         let Some(mut sandbox) = self.ledger.affected_by(&report)? else { return Ok(()) };
+        let uploaded_bytes = uploaded_bytes(&report);
         let is_deleted = sandbox.is_saving_last_disk();
         let is_late = matches!(&report.payload, Some(Payload::Finished(it)) if sandbox.is_past(it));
         let Some(placement) = sandbox.placement_mut() else {
@@ -144,8 +149,15 @@ impl Transaction<'_> {
                 self.ledger.put_sandbox(&sandbox);
             }
             Some(Payload::Confirmed(false)) => self.suspend_unconfirmed(sandbox),
-            Some(Payload::Cleared(_) | Payload::Enforced(_) | Payload::StandbyEnded(_)) | None => {}
+            Some(
+                Payload::Cleared(_)
+                | Payload::Enforced(_)
+                | Payload::IdleTime(_)
+                | Payload::StandbyEnded(_),
+            )
+            | None => {}
         }
+        self.count_upload(&report.sandbox, uploaded_bytes);
         Ok(())
     }
 
@@ -206,7 +218,7 @@ impl Transaction<'_> {
             let routes = group().map(|member| self.ledger.route(&member)).collect();
             self.answer(
                 caller,
-                Ok(Answer { routes, snapshot: start.snapshot.clone(), build: None }),
+                Ok(Answer { routes, snapshot: start.snapshot.clone(), ..Answer::default() }),
             );
         }
     }
@@ -405,6 +417,17 @@ impl suspension::Cause {
                 ))
             }
         }
+    }
+}
+
+fn uploaded_bytes(report: &SandboxReport) -> u64 {
+    let of = |captured: &Option<Captured>| captured.as_ref().map_or(0, |it| it.uploaded_bytes);
+    match &report.payload {
+        Some(Payload::Finished(finished)) => of(&finished.captured),
+        Some(Payload::Steps(batch)) => {
+            batch.snapshots.iter().map(|it| of(&it.captured)).fold(0, u64::saturating_add)
+        }
+        _ => 0,
     }
 }
 

@@ -2,8 +2,8 @@
 
 use coppice_mesh::Peer;
 use coppice_proto::cluster::{
-    AssignmentUpdate, Empty, Endpoints, EvictRequest, Heartbeat, Lease, ReclaimRequest,
-    SandboxReport, WorkerInfo, fleet_server::Fleet,
+    AssignmentUpdate, Empty, Endpoints, EvictRequest, Heartbeat, Lease, Measurements,
+    ReclaimRequest, SandboxReport, WorkerInfo, fleet_server::Fleet,
 };
 use tonic::Request;
 
@@ -46,6 +46,14 @@ impl Fleet for Service {
 
     async fn list_workers(&self, request: Request<Empty>) -> Reply<Endpoints> {
         self.read(request, async |leader, _, _| Ok(leader.sessions.worker_endpoints())).await
+    }
+
+    async fn report_usage(&self, request: Request<Measurements>) -> Reply<Empty> {
+        let peer = Peer::of(&request).clone();
+        self.run(request, async move |leader, _, measurements| {
+            leader.sessions.report_usage(&peer, measurements).await.map(|()| Empty {})
+        })
+        .await
     }
 
     async fn report(&self, request: Request<SandboxReport>) -> Reply<Empty> {

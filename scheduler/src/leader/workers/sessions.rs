@@ -12,10 +12,11 @@ use coppice_mesh::{Peer, Role};
 use coppice_proto::{
     Code, Epoch, Result, SandboxId,
     cluster::{
-        AssignmentUpdate, EgressTrust, Endpoints, Heartbeat, Lease, SandboxReport, Standby,
-        WorkerInfo,
+        AssignmentUpdate, EgressTrust, Endpoints, Heartbeat, Lease, Measurements, SandboxReport,
+        Standby, WorkerInfo,
         sandbox_report::{Finished, Payload},
     },
+    limits::MEASUREMENTS_PER_REPORT,
 };
 use futures::Stream;
 use prost::Message;
@@ -256,6 +257,14 @@ impl WorkerSessions {
                 Ok(())
             });
         }
+        if let Some(Payload::IdleTime(time)) = report.payload {
+            return self.cx.replica.read_local(|ledger| {
+                if let Some(sandbox) = placement_of(ledger, peer, &report.sandbox, epoch)? {
+                    self.fleet.idle_times.note(ledger, &sandbox, time.idle_ms);
+                }
+                Ok(())
+            });
+        }
         // A malformed report still ends its operation, as a failure, or the sandbox would be stuck.
         let validity = validate::report(&mut report);
         let changes_ledger = |ledger: &Ledger| match ledger.affected_by(&report)? {
@@ -288,6 +297,18 @@ impl WorkerSessions {
             self.cx.replica.commit(command(report)).await?;
         }
         validity
+    }
+
+    /// The ledger ignores a measurement of a placement that is not this worker's.
+    pub async fn report_usage(&self, peer: &Peer, mut report: Measurements) -> Result<()> {
+        peer.must_be(Role::Worker, &report.worker)?;
+        self.cx.replica.read_local(|ledger| check_unrevoked(ledger, peer))?;
+        if report.items.len() > MEASUREMENTS_PER_REPORT {
+            let why = format!("a report may have at most {MEASUREMENTS_PER_REPORT} measurements");
+            return Err(Code::InvalidRequest.because(why));
+        }
+        report.items.retain(|it| it.sandbox.parse::<SandboxId>().is_ok());
+        self.cx.replica.commit(Command::CountMeasurements(report)).await
     }
 
     /// Records that a standby VM is gone, if the report says so and the ledger still has it.

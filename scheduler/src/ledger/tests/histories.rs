@@ -304,3 +304,26 @@ fn nothing_is_left_once_all_is_deleted() {
         assert_eq!(rows, nothing, "seed {}", history.seed);
     });
 }
+
+#[test]
+fn reserved_time_is_the_time_for_which_sandboxes_had_vms() {
+    histories(|history| {
+        let mut expected_s = 0;
+        for step in 0..STEPS {
+            let has_vm = |it: &Sandbox| match it.state() {
+                State::Suspending => it.placement().unwrap().settled() != State::Failed,
+                state => matches!(state, State::Running | State::Paused),
+            };
+            let vms = history.harness.ledger.sandboxes.all().filter(has_vm).count() as u64;
+            let before_ms = history.harness.now_ms;
+            history.step();
+            let harness = &mut history.harness;
+            expected_s += vms * u64::from(SIZE.vcpus) * (harness.now_ms - before_ms) / 1000;
+            if step % 16 == 0 {
+                harness.apply(Command::CutUsage(harness.now_ms / 2)).unwrap();
+                let billed_s: f64 = harness.usage("tenant").iter().map(|it| it.vcpu_s).sum();
+                assert_eq!(billed_s, expected_s as f64, "seed {}", history.seed);
+            }
+        }
+    });
+}
