@@ -183,6 +183,7 @@ impl Worker {
             confirms_placements: true,
             builds_from_steps: true,
             records_steps: true,
+            measures_usage: true,
             reads_disks: true,
             guest_version: host.cache.guest_version(),
             labels: config.labels.into_iter().collect(),

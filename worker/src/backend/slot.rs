@@ -1,6 +1,6 @@
 //! A placement's resources on this host: its directory and its egress attachment.
 
-use std::{convert::Infallible, sync::Arc};
+use std::{convert::Infallible, path::Path, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
@@ -10,6 +10,7 @@ use coppice_proto::{
     agent::Exit,
     cluster::{Assignment, Step},
 };
+use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use super::{LinuxBackend, running_vm::HostVm, standby::HandedOver};
@@ -17,10 +18,12 @@ use crate::{
     history::Recorder,
     host::Host,
     pool::Pool,
-    reconciler::{PlacementId, RunningVm, Upload, VmSlot},
+    reconciler::{PlacementId, RunningVm, Upload, VmSlot, VmUsage},
+    sys::process::Process,
     vm::{
         DiskDiff, EgressAttachment, Identity, RESPONSE_TIMEOUT, Vm, VmDir,
         snapshot::{Diff, Keys, Snapshot},
+        usage::UsageMeter,
     },
 };
 
@@ -31,6 +34,7 @@ pub struct HostVmSlot {
     egress: EgressAttachment,
     history: Arc<Recorder>,
     handed_over: Arc<HandedOver>,
+    meter: Mutex<UsageMeter>,
 }
 
 impl HostVmSlot {
@@ -45,11 +49,13 @@ impl HostVmSlot {
             hostname: assignment.sandbox,
             size: assignment.size.unwrap_or_default(),
         };
-        Self { host, pool, id, egress, history, handed_over: backend.handed_over.clone() }
+        let (handed_over, meter) = (backend.handed_over.clone(), Mutex::default());
+        Self { host, pool, id, egress, history, handed_over, meter }
     }
 
-    /// Begins to record the history of a VM that is now this placement's.
-    fn attach(&self, vm: Vm) -> Box<dyn RunningVm> {
+    /// Begins to record the history and the usage of a VM that is now this placement's.
+    fn attach(&self, vm: Vm, meter: fn(Process, &Path) -> UsageMeter) -> Box<dyn RunningVm> {
+        *self.meter.lock() = meter(vm.liveness().vmm().clone(), &self.id.dir.usage_baseline());
         self.history.attach(&vm);
         Box::new(HostVm {
             vm,
@@ -101,18 +107,19 @@ impl VmSlot for HostVmSlot {
             // Releasing the placement would also remove this, but only once a leader is reachable.
             _ = self.clear().await;
         }
-        Ok(self.attach(started?))
+        Ok(self.attach(started?, UsageMeter::start))
     }
 
     async fn claim(&self) -> Result<Box<dyn RunningVm>> {
         let vm = self.handed_over.take(&self.id.dir.placement());
         let mut vm = vm.context("no VM was handed over to it")?;
         vm.wake_as(self.id.clone(), &self.egress).await?;
-        Ok(self.attach(vm))
+        Ok(self.attach(vm, UsageMeter::start))
     }
 
     async fn adopt(&self, _: &Assignment) -> Result<Box<dyn RunningVm>> {
-        Ok(self.attach(Vm::adopt(&self.host, self.id.clone(), &self.egress).await?))
+        let vm = Vm::adopt(&self.host, self.id.clone(), &self.egress).await?;
+        Ok(self.attach(vm, UsageMeter::resume))
     }
 
     fn capture_disk(&self, assignment: &Assignment, id: &UploadId) -> Result<Upload> {
@@ -147,7 +154,12 @@ impl VmSlot for HostVmSlot {
         self.egress.follow(enforced).await
     }
 
+    fn usage(&self) -> VmUsage {
+        self.meter.lock().read()
+    }
+
     async fn disconnect(&self) {
+        self.meter.lock().stop();
         // The history takes the last of the network log from the gateway.
         self.history.detach().await;
         self.egress.disconnect().await;

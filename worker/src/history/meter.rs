@@ -2,10 +2,13 @@
 
 use std::{fs, os::unix::fs::MetadataExt, path::PathBuf, time::Duration};
 
-use coppice_proto::{agent::USER_LINK, history::Sample};
+use coppice_proto::history::Sample;
 
 use super::unix_ms;
-use crate::sys::{info::stat, process::Process};
+use crate::{
+    sys::{info::stat, process::Process},
+    vm::usage::guest_traffic,
+};
 
 /// A sandbox in use is sampled at the first interval. It doubles up to the second while idle.
 pub const INTERVAL: Duration = Duration::from_secs(5);
@@ -50,8 +53,7 @@ impl Meter {
 
     fn read(&self) -> Option<Sample> {
         let status = fs::read_to_string(self.vmm.proc("status")).ok()?;
-        let links = fs::read_to_string(self.vmm.proc("net/dev")).ok()?;
-        let (sent_bytes, received_bytes) = guest_traffic(&links).unwrap_or_default();
+        let (sent_bytes, received_bytes) = guest_traffic(&self.vmm)?;
         let sample = Sample {
             unix_ms: unix_ms(),
             cpu_us: self.vmm.cpu_time().as_micros().try_into().ok()?,
@@ -81,26 +83,9 @@ pub fn was_idle(before: &Sample, after: &Sample) -> bool {
     !had_traffic(before, after) && after.cpu_us - before.cpu_us <= allowed_us
 }
 
-/// The bytes that a guest has sent and received on `eth0`, from its namespace's `/proc/net/dev`.
-/// What its tap receives is what it sent.
-fn guest_traffic(links: &str) -> Option<(u64, u64)> {
-    let mut lines = links.lines().filter_map(|line| line.trim_start().split_once(':'));
-    let (_, counters) = lines.find(|(name, _)| *name == USER_LINK.tap)?;
-    let mut counters = counters.split_whitespace();
-    Some((counters.next()?.parse().ok()?, counters.nth(7)?.parse().ok()?))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn only_the_users_link_counts_as_traffic() {
-        let links = "Inter-| Receive | Transmit\n face |bytes packets|bytes packets\n  \
-            tap1: 9 1 0 0 0 0 0 0 9 1 0 0 0 0 0 0\n  \
-            tap0:123456789 7 0 0 0 0 0 0 4096 3 0 0 0 0 0 0\n";
-        assert_eq!(guest_traffic(links), Some((123_456_789, 4096)));
-    }
 
     #[tokio::test]
     async fn totals_go_on_from_an_earlier_vms() {

@@ -139,8 +139,21 @@ pub trait VmSlot: Send + Sync {
     /// force.
     async fn enforce_access(&self, enforced: &watch::Sender<u64>) -> Infallible;
 
+    /// What the placement's VM has used so far, or had when it ended or was disconnected. An
+    /// adopted VM's total includes its time under earlier processes.
+    fn usage(&self) -> VmUsage {
+        VmUsage::default()
+    }
+
     /// Once this returns, the VM is never attached to the egress gateway again.
     async fn disconnect(&self);
+}
+
+/// What a VM has used, as its host measures it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct VmUsage {
+    pub cpu_us: u64,
+    pub egress_bytes: u64,
 }
 
 /// A live VM.

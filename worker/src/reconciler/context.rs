@@ -11,6 +11,7 @@ use super::{
     lease::Lease,
     reporter::Reporter,
     standby::StandbyTally,
+    usage::UsageReporter,
 };
 
 /// Compressing and encrypting a checkpoint can use a whole CPU, and guests must keep most of the
@@ -23,6 +24,7 @@ pub struct Context {
     pub fence: Arc<dyn Fence>,
     pub lease: Lease,
     pub reporter: Reporter,
+    pub usage: UsageReporter,
     pub jitter: Jitter,
     pub checkpoint_permits: Arc<Semaphore>,
     /// How long a standby VM is kept. Zero turns standby off.
@@ -43,6 +45,7 @@ impl Context {
         let checkpoints = (cpus / CPUS_PER_CHECKPOINT).max(2) as usize;
         Self {
             reporter: Reporter::new(schedulers.clone(), jitter.clone()),
+            usage: UsageReporter::new(schedulers.clone()),
             lease: Lease::new(fence.clone()),
             checkpoint_permits: Arc::new(Semaphore::new(checkpoints)),
             standby_for,

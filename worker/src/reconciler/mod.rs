@@ -21,6 +21,7 @@ mod table;
 #[cfg(test)]
 mod tests;
 mod timeline;
+mod usage;
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
@@ -38,7 +39,7 @@ pub(crate) use self::sandbox::RequestGate;
 pub use self::{
     backend::{
         Activity, CaptureKind, Fence, GuestHealth, HostBackend, LocalCapture, PendingCapture,
-        RunningVm, Shortage, StandbyVm, Upload, UploadRequest, VmSlot,
+        RunningVm, Shortage, StandbyVm, Upload, UploadRequest, VmSlot, VmUsage,
     },
     lease::Revoked,
     metrics::init_metrics,
@@ -53,6 +54,8 @@ pub use crate::{error::ExitCause, placement::PlacementId};
 
 /// This is far more than one page of an update needs.
 const MAX_UPDATE_BYTES: usize = 64 << 20;
+/// How long a worker that stops waits for a leader to take its last measurements.
+const LAST_USAGE_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct ReconcilerConfig {
     pub schedulers: Schedulers,
@@ -93,6 +96,7 @@ impl Reconciler {
             revoked = renew => revoked.into(),
             never = standby::trim(&**backend, table, standby::limit(info)) => match never {},
             never = evictor.run(table) => match never {},
+            never = context.usage.run(&info.name, jitter) => match never {},
         };
         if error.is::<Revoked>() {
             self.table.stop_all_vms().await;
@@ -143,6 +147,8 @@ impl Reconciler {
         if self.context.lease.is_shutting_down() {
             shutdown::flush_disks(&*self.context.backend).await;
         }
+        let last_usage = self.context.usage.flush(&self.info.name, &self.context.jitter);
+        _ = tokio::time::timeout(LAST_USAGE_TIMEOUT, last_usage).await;
     }
 
     async fn follow_assignments(&self) -> Result<Infallible> {

@@ -67,7 +67,7 @@ impl Reporter {
 
 /// Other callers retry a stale epoch after looking the sandbox up again. A report is about one
 /// epoch, so for it the refusal is final.
-fn is_refusal(code: Code) -> bool {
+pub fn is_refusal(code: Code) -> bool {
     code == Code::StaleEpoch || !(code.retryable() || code == Code::Internal)
 }
 

@@ -14,6 +14,7 @@ mod memory_layers;
 pub mod snapshot;
 mod standby;
 mod start;
+pub mod usage;
 mod working_set;
 
 use std::{sync::Arc, time::Duration};

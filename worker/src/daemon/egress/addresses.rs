@@ -1,14 +1,14 @@
 //! The fleet's own addresses, which no sandbox may reach even where they are public.
 
-use std::{collections::BTreeMap, convert::Infallible, time::Duration};
+use std::{convert::Infallible, time::Duration};
 
+use coppice_egress::EndpointResolver;
 use coppice_mesh::Schedulers;
 use coppice_proto::{
     cluster::{Empty, fleet_client::FleetClient},
     network::IpNet,
 };
-use futures::future::join_all;
-use tokio::{net::lookup_host, sync::watch, time::timeout};
+use tokio::{sync::watch, time::timeout};
 
 /// The list is refreshed because workers join, and a host name can move to another address.
 const LOOK_UP_EVERY: Duration = Duration::from_secs(60);
@@ -33,7 +33,8 @@ impl FleetAddresses {
 
     /// Keeps `ranges` up to date.
     pub async fn refresh_loop(&self) -> Infallible {
-        let (mut schedulers, mut known) = (self.schedulers.subscribe(), BTreeMap::new());
+        let (mut schedulers, mut resolver) =
+            (self.schedulers.subscribe(), EndpointResolver::default());
         let (mut fleet, mut workers) = (FleetClient::new(self.leader.clone()), Vec::new());
         loop {
             // Publish nothing before the schedulers are known, since their addresses matter most.
@@ -43,21 +44,10 @@ impl FleetAddresses {
                 workers = listed.into_inner().items;
             }
             endpoints.extend(workers.iter().chain([&self.own]).cloned());
-            let answers = join_all(endpoints.iter().map(|endpoint| resolve(endpoint))).await;
-            known.retain(|endpoint, _| endpoints.contains(endpoint));
-            // An endpoint that fails to resolve keeps its previous addresses.
-            known.extend(endpoints.into_iter().zip(answers).filter_map(|(at, it)| Some((at, it?))));
-            self.ranges.send_replace(known.values().flatten().copied().collect());
+            self.ranges.send_replace(resolver.resolve(endpoints).await);
             _ = timeout(LOOK_UP_EVERY, schedulers.changed()).await;
         }
     }
-}
-
-async fn resolve(endpoint: &str) -> Option<Vec<IpNet>> {
-    if endpoint.starts_with("unix:") {
-        return None;
-    }
-    Some(lookup_host(endpoint).await.ok()?.map(|address| address.ip().into()).collect())
 }
 
 #[cfg(test)]

@@ -10,6 +10,8 @@ use tokio::{sync::watch, time::Instant};
 pub struct RequestGate {
     state: Mutex<State>,
     aborts: watch::Sender<Error>,
+    /// See [`super::idle_time`]. It is set and cleared only while `state` is locked.
+    pub(super) idle_since: watch::Sender<Option<Instant>>,
 }
 
 struct State {
@@ -37,19 +39,38 @@ impl RequestGate {
             idle: false,
             agent_failed: false,
         };
-        Arc::new(Self { state: Mutex::new(state), aborts })
+        Arc::new(Self { state: Mutex::new(state), aborts, idle_since: watch::Sender::default() })
     }
 
     pub fn open(&self, agent: Link) {
         let mut state = self.state.lock();
         if state.agent.is_err() {
             (state.agent, state.last_used) = (Ok(agent), Instant::now());
+            self.end_idle_time();
         }
     }
 
     /// Rejects new requests. Those in flight carry on.
     pub fn close(&self, refusal: Error) {
-        self.state.lock().agent = Err(refusal);
+        let mut state = self.state.lock();
+        state.agent = Err(refusal);
+        self.begin_idle_time(Instant::now());
+    }
+
+    /// Counts the sandbox as idle for the last `quiet`, unless a request came in that time.
+    pub(super) fn begin_idle_time_if_unused(&self, quiet: Duration) {
+        let state = self.state.lock();
+        if state.unused_for(quiet) {
+            self.begin_idle_time(Instant::now() - quiet);
+        }
+    }
+
+    fn begin_idle_time(&self, at: Instant) {
+        self.idle_since.send_if_modified(|since| since.is_none() && since.replace(at).is_none());
+    }
+
+    fn end_idle_time(&self) {
+        self.idle_since.send_if_modified(|since| since.take().is_some());
     }
 
     /// Notes that the sandbox is idle, unless it was used within `quiet`.

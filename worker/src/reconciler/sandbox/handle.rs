@@ -107,6 +107,7 @@ pub fn create(
     };
     let (released, enforced) = (handle.released.clone(), handle.enforced.clone());
     let (adopted, timeline) = (handle.adopted.clone(), handle.timeline.clone());
+    let gate = handle.gate.clone();
     let task = async move {
         // Neither a change of policy, one of `failover` nor a step's upload may wait for an
         // operation.
@@ -118,6 +119,8 @@ pub fn create(
             never = timeline.run(&context, &*vm_slot) => match never {},
             never = vm_slot.enforce_access(&enforced) => match never {},
             never = report_access(&context, &assignment, &enforced) => match never {},
+            never = context.usage.follow(&assignment, &*vm_slot) => match never {},
+            never = super::idle_time::report(&context, &assignment, &gate) => match never {},
         }
         sandbox.tear_down(kept.try_recv().ok()).await;
     };
@@ -188,10 +191,11 @@ impl Handle {
         (last.epoch, last.unconfirmed_in) == (unconfirmed.epoch, unconfirmed.unconfirmed_in)
     }
 
-    /// Reports the enforced revision again. It is not in the Raft log, so a new leader does not
-    /// know it.
+    /// Reports the enforced revision and the idle time again. They are not in the Raft log, so a
+    /// new leader does not know them.
     pub fn resend_to_new_leader(&self) {
         self.enforced.send_modify(|_| {});
+        self.gate.idle_since.send_modify(|_| {});
     }
 
     /// Ends and removes the placement, whatever it is doing.

@@ -19,6 +19,7 @@
 mod checkpoints;
 mod gate;
 mod handle;
+mod idle_time;
 mod monitor;
 mod registration;
 mod steps;
@@ -455,6 +456,7 @@ impl Sandbox {
                 Event::Health(problem)
             }
             () = monitor::idleness(gate, vm, idle_limit), if running => Event::Idle,
+            never = idle_time::detect(gate, |it| vm.is_idle_for(it)), if running => match never {},
             () = checkpoint, if converged && interval.is_some() => Event::CheckpointDue,
         }
     }
@@ -517,6 +519,7 @@ impl Sandbox {
             _ => None,
         };
         self.vm_slot.disconnect().await;
+        self.context.usage.queue(&self.assignment, self.vm_slot.usage(), true);
         // A standby VM may be on its way here, and would otherwise arrive after the removal.
         self.receive_standby().await;
         let Some(keep) = keep else {

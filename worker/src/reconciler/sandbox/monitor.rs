@@ -1,5 +1,5 @@
 //! Watches a running sandbox for the two things that only its worker can see: bad health and
-//! idleness. A sandbox that nobody is using, and that has no idle timer, is never polled.
+//! idleness. Neither polls a sandbox that nobody is using, unless it has an idle timer.
 
 use std::time::Duration;
 

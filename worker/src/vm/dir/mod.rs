@@ -144,6 +144,11 @@ impl VmDir {
         Cgroup::recorded(&self.cgroup_record())
     }
 
+    /// See [`UsageMeter`](super::usage::UsageMeter).
+    pub fn usage_baseline(&self) -> PathBuf {
+        self.path.join("usage")
+    }
+
     pub fn jail(&self) -> PathBuf {
         self.path.join("jail")
     }
