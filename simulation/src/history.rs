@@ -67,6 +67,7 @@ pub enum CoveragePoint {
     UndoReversed,
     StepKept,
     LastDiskKept,
+    EgressCounted,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -75,6 +76,7 @@ pub enum Invariant {
     OneCopy,
     NoLeaks,
     Idempotent,
+    ExactUsage,
     /// The cluster works again once its faults have ended.
     Recovers,
     NoPanic,
@@ -87,6 +89,7 @@ impl Display for Invariant {
             Self::OneCopy => "one live copy",
             Self::NoLeaks => "nothing leaks",
             Self::Idempotent => "a key takes effect once",
+            Self::ExactUsage => "usage is exact",
             Self::Recovers => "the cluster recovers",
             Self::NoPanic => "no node panics",
         })

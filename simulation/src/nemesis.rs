@@ -193,8 +193,9 @@ impl Nemesis {
 
     fn jump_clock(&mut self, world: &mut World) {
         cover(CoveragePoint::ClockJump);
+        let roles = if world.env.has_true_clocks { &[Worker] } else { SERVERS };
         let (name, ahead_s) =
-            (victim(world, SERVERS), rand::random_range(-MAX_CLOCK_JUMP_S..=MAX_CLOCK_JUMP_S));
+            (victim(world, roles), rand::random_range(-MAX_CLOCK_JUMP_S..=MAX_CLOCK_JUMP_S));
         world.set_clock(&name, ahead_s);
         let what = format!("{name}'s wall clock is {ahead_s} s ahead");
         self.inject(what, move |world| world.set_clock(&name, 0));

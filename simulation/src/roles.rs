@@ -31,7 +31,7 @@ use crate::{
     host::{CONTENTS, Hosts, LINE, SimulatedBackend},
     network::{Network, endpoint},
     plant::PlantedBug,
-    random::weighted,
+    random::{chance, weighted},
     system::FIRST_DATE,
     users::{self, Api},
 };
@@ -45,6 +45,9 @@ pub struct Environment {
     pub faults_ended: CancellationToken,
     /// A scheduler that is gone permanently, and the one that is to take its place.
     pub replacement: OnceLock<(String, String)>,
+    /// The schedulers' wall clocks agree, and they cut open spans of usage every few seconds. No
+    /// event shows a cut, so its effect can be predicted only if no later leader's clock is behind it.
+    pub has_true_clocks: bool,
     bucket: Arc<InMemory>,
     cluster_key: ClusterKey,
     /// How many sandboxes a worker can hold.
@@ -58,6 +61,7 @@ impl Environment {
             hosts: Arc::default(),
             faults_ended: CancellationToken::new(),
             replacement: OnceLock::new(),
+            has_true_clocks: chance(30),
             bucket: Arc::default(),
             cluster_key: ClusterKey::generate(),
             capacity: rand::random_range(5..=10),
@@ -99,6 +103,8 @@ pub async fn scheduler(env: Arc<Environment>, name: String, disk: Disk, stop: Ca
         entries_between_dumps: 30,
         collect_every: Duration::from_secs(7),
         collect_grace: Duration::from_secs(2),
+        journal_delay: Some(Duration::from_secs(3)),
+        usage_cut_every: Duration::from_secs(if env.has_true_clocks { 4 } else { 86_400 }),
         ..Config::new(&name, env.store(), env.cluster_key.clone())
     };
     let scheduler = Scheduler::start(config).await;
@@ -130,6 +136,7 @@ pub async fn worker(env: Arc<Environment>, name: String, stop: CancellationToken
         memory_mib: env.capacity * u64::from(memory_mib),
         disk_mib: 2 * env.capacity * u64::from(disk_mib),
         records_steps: true,
+        measures_usage: true,
         ..WorkerInfo::default()
     };
     let snapshots = SnapshotStore { store: env.store(), class };

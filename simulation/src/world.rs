@@ -71,17 +71,18 @@ pub fn run() {
 
 impl World {
     pub fn add(&mut self, name: &str, role: Role) {
+        let has_true_clock = role == Role::Scheduler && self.env.has_true_clocks;
         let machine = Machine {
             role,
             uptime: Duration::from_secs(rand::random_range(100..100_000)),
-            clock_rate: rand::random_range(95..=105),
+            clock_rate: if has_true_clock { 100 } else { rand::random_range(95..=105) },
             first_date: FIRST_DATE,
             disk: Disk::default(),
             running: None,
             frozen: false,
         };
         self.machines.insert(name.into(), machine);
-        self.set_clock(name, rand::random_range(-30..=30));
+        self.set_clock(name, if has_true_clock { 0 } else { rand::random_range(-30..=30) });
         self.start(name);
     }
 

@@ -9,7 +9,9 @@ use coppice_proto::{
     cluster::{Assignment, AssignmentUpdate, Heartbeat, Key, PoolSpec, Step},
 };
 use coppice_simulated_workers::SnapshotStore;
-use coppice_worker::reconciler::{HostBackend, PlacementId, RunningVm, Shortage, Upload, VmSlot};
+use coppice_worker::reconciler::{
+    HostBackend, PlacementId, RunningVm, Shortage, Upload, VmSlot, VmUsage,
+};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -298,6 +300,12 @@ impl VmSlot for SimulatedSlot {
                 return pending().await;
             }
         }
+    }
+
+    fn usage(&self) -> VmUsage {
+        let Assignment { sandbox, epoch, .. } = self.assignments.borrow().clone();
+        let sent = self.backend.host(|host| host.sent_bytes.get(&(sandbox, epoch)).copied());
+        VmUsage { cpu_us: 0, egress_bytes: sent.unwrap_or(0) }
     }
 
     async fn disconnect(&self) {}

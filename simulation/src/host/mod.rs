@@ -49,6 +49,8 @@ struct Host {
     is_short_of_memory: bool,
     /// What each sandbox's last standby VM held. Only a planted bug reads it.
     last_standby: BTreeMap<String, Lines>,
+    /// The bytes that each placement's guest has sent, by sandbox and epoch.
+    sent_bytes: BTreeMap<(String, u64), u64>,
 }
 
 #[derive(Default)]
@@ -178,6 +180,13 @@ impl Hosts {
     /// Whether the sandbox has been on a worker that the operator gave up on.
     pub fn was_on_abandoned_host(&self, sandbox: &str) -> bool {
         self.0.lock().values().any(|host| host.abandoned && host.sandboxes.contains(sandbox))
+    }
+
+    /// All that a sandbox's guests have ever sent.
+    pub fn sent_bytes(&self, sandbox: &str) -> u64 {
+        let hosts = self.0.lock();
+        let placements = hosts.values().flat_map(|host| &host.sent_bytes);
+        placements.filter(|((id, _), _)| id == sandbox).map(|(_, bytes)| bytes).sum()
     }
 
     /// Whether a sandbox's upload made this object, and not a template's.

@@ -29,6 +29,8 @@ use crate::{
 pub const LINE: &str = "line";
 /// The answer's header, with every line that the guest has.
 pub const CONTENTS: &str = "contents";
+/// What a guest sends for each call. It is enough for its worker to report.
+const BYTES_PER_CALL: u64 = 1 << 20;
 
 #[derive(Clone)]
 pub struct VmHandle {
@@ -92,6 +94,8 @@ impl VmHandle {
             (vm.memory.clone(), &vm.base | layers)
         })?;
         require!(memory == disk, Durable, "{placement} has memory {memory:?} and disk {disk:?}");
+        let sender = (self.sandbox.clone(), self.epoch);
+        self.backend.host(|host| *host.sent_bytes.entry(sender).or_default() += BYTES_PER_CALL);
         let contents = Vec::from_iter(disk).join(" ");
         Ok(Response::builder().header(CONTENTS, contents).body(Body::empty())?)
     }

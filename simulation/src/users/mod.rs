@@ -2,6 +2,7 @@
 
 mod api;
 mod audit;
+mod billing;
 mod expectation;
 mod operator;
 mod steps;
@@ -54,4 +55,5 @@ pub async fn run(api: Api) {
     join_all(users.iter_mut().map(audit::read_back)).await;
     audit::delete_orphans(&api, &users).await;
     audit::find_no_leak(&operator, &lost).await;
+    billing::check(&api).await;
 }
