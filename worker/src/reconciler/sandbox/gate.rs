@@ -142,6 +142,7 @@ impl RequestGate {
         state.in_flight += 1;
         if is_activity {
             state.idle = false;
+            self.end_idle_time();
         } else {
             state.passive += 1;
         }
