@@ -31,6 +31,7 @@ mod keys;
 mod manifest;
 mod packer;
 mod pages;
+mod sealed_dir;
 mod store;
 mod upload;
 
@@ -45,6 +46,7 @@ pub use hints::PageHints;
 pub use image::{Image, ImageRef};
 pub use keys::{ClusterKey, DataKey, KeyId, Keyring};
 pub use pages::{Change, data_ranges};
+pub use sealed_dir::SealedDir;
 pub use store::Store;
 pub use upload::{Appender, ImageDiff, Upload, UploadStats};
 
