@@ -8,6 +8,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .build_transport(false)
         .bytes(".")
         .btree_map(".")
+        .message_attribute(".coppice.scheduler.v1.Position", "#[derive(PartialOrd, Ord)]")
         .extern_path(".coppice.cluster.v1", "::coppice_proto::cluster")
         .compile_fds(protox::compile(files, ["protos", "../proto/protos"])?)?;
     Ok(())

@@ -1,6 +1,7 @@
 //! Carries the ledger's effects to the tasks that wait for them. None of it is stored.
 
 mod events;
+mod keys;
 mod traces;
 
 use std::{
@@ -17,11 +18,12 @@ use tokio::{
     time::Instant,
 };
 
-pub use self::events::{Event, EventCursor};
-use self::{events::EventBuffer, traces::TraceContexts};
+pub use self::events::Event;
+pub use self::keys::KeySubscription;
+use self::{events::EventBuffer, keys::KeyChanges, traces::TraceContexts};
 use crate::{
     ledger::{Effects, Ledger, Outcome, Ticket},
-    stored::Answer,
+    stored::{Answer, Position},
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -32,11 +34,16 @@ pub enum Topic {
     /// Every sandbox, the API keys and the tenants.
     Routes,
     Events,
+    /// A tenant's part of the event log.
+    TenantEvents(String),
+    /// The queue of the audit log.
+    Audit,
 }
 
 #[derive(Default)]
 pub struct Feed {
     pub traces: TraceContexts,
+    pub keys: KeyChanges,
     inner: Mutex<Inner>,
     next_due: watch::Sender<Option<u64>>,
     revocations: watch::Sender<Revocations>,
@@ -111,6 +118,12 @@ impl Feed {
             inner.notify(&Topic::Events, None);
         }
         inner.events.record(effects.revision, effects.now_ms, effects.transitions);
+        for tenant in effects.event_tenants {
+            inner.notify(&Topic::TenantEvents(tenant), None);
+        }
+        if effects.has_audit_events {
+            inner.notify(&Topic::Audit, None);
+        }
         for (sandbox, worker, epoch) in effects.pending_cleanups {
             inner.enforced.remove(&sandbox);
             inner
@@ -127,6 +140,7 @@ impl Feed {
             self.revocations.send_replace(revocations);
         }
         if effects.keys_changed {
+            self.keys.publish(&effects.changed_keys);
             inner.notify(&Topic::Routes, None);
         }
         for (ticket, result) in effects.answers {
@@ -151,10 +165,10 @@ impl Feed {
     /// if there are no new events.
     pub fn events_after(
         &self,
-        cursor: EventCursor,
+        cursor: Position,
         ledger: &Ledger,
         tenant: &str,
-    ) -> Result<(Vec<Event>, Option<EventCursor>)> {
+    ) -> Result<(Vec<Event>, Option<Position>)> {
         self.inner.lock().events.after(cursor, ledger.header.revision, tenant)
     }
 

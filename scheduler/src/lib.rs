@@ -18,11 +18,13 @@ mod leadership;
 mod ledger;
 mod probe;
 mod raft;
+mod segments;
 mod service;
 mod storage;
 mod stored;
 #[cfg(test)]
 mod tests;
+pub mod usage;
 
 use std::{io, sync::Arc};
 

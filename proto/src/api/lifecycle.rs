@@ -9,7 +9,7 @@ use super::{Map, Network, OnTtl, present};
 use crate::cluster::{LifetimeChange, lifetime_change};
 
 with_lifetime! {
-    /// Makes a sandbox from a template or a snapshot.
+    /// Makes a sandbox from a template or a snapshot. The tenant's defaults fill in what is left out.
     pub struct CreateSandbox {
         /// `base`, unless this or `snapshot` is given.
         #[serde(skip_serializing_if = "Option::is_none")]
@@ -32,7 +32,8 @@ with_lifetime! {
         #[serde(default, skip_serializing_if = "Map::is_empty")]
         #[schema(value_type = BTreeMap<String, String>)]
         pub labels: Map,
-        /// If left out it reaches nothing, whatever a snapshot's sandbox could.
+        /// If left out it has its tenant's default, or else reaches nothing, whatever a snapshot's
+        /// sandbox could.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub network: Option<Network>,
         /// Boot the source's disk afresh, leaving its memory behind.

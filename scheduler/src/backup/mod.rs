@@ -76,7 +76,11 @@ pub async fn restore(
         stored.iter().map(|object| required_chunks::digest(&object.name)).collect();
     let missing_chunks = backup_store.needs(&head).await?.missing_from(&stored);
 
-    ledger.start_incarnation(backup_store.next_incarnation(ledger.incarnation()).await?, now_ms());
+    // This fences any scheduler that still runs, so the bucket gains no usage after it is read.
+    let incarnation = backup_store.next_incarnation(ledger.incarnation()).await?;
+    let later_usage = crate::usage::since_backup(config, &ledger).await?;
+    ledger.skip_recorded_usage(head.info.created_unix_ms, later_usage);
+    ledger.start_incarnation(incarnation, now_ms());
     ledger.revoke_again(RevocationLog(backup_store).entries().await?, now_ms());
     recovery::write_seed(&config.data_dir, &ledger).map_err(|cause| data_error(config, cause))?;
     Ok(Restored { backup: head.info, missing_chunks })

@@ -1,10 +1,11 @@
-//! The latest lifecycle events. They come from applying the log, so every member has the same ones.
+//! The latest changes to sandboxes, for the stream of `GET /events`. They come from applying the
+//! log, so every member has the same ones.
 
-use std::{collections::VecDeque, fmt, str::FromStr};
+use std::collections::VecDeque;
 
-use coppice_proto::{Code, Error, Result};
+use coppice_proto::{Code, Result};
 
-use crate::ledger::Transition;
+use crate::{ledger::Transition, stored::Position};
 
 const MAX_EVENTS: usize = 32_768;
 /// This is reached first only if sandboxes have large labels.
@@ -12,16 +13,9 @@ const MAX_BYTES: usize = 32 << 20;
 /// The most events scanned at a time, because the scan holds the ledger's lock.
 const MAX_SCANNED: usize = 256;
 
-/// A position in the event stream: just after the `nth` event of the entry at `revision`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct EventCursor {
-    revision: u64,
-    nth: u32,
-}
-
 #[derive(Clone)]
 pub struct Event {
-    pub cursor: EventCursor,
+    pub cursor: Position,
     pub at_ms: u64,
     pub transition: Transition,
 }
@@ -31,7 +25,7 @@ pub struct EventBuffer {
     events: VecDeque<Event>,
     bytes: usize,
     /// Every event after this cursor is still in the buffer.
-    floor: EventCursor,
+    floor: Position,
     /// The last revision that was recorded.
     revision: u64,
 }
@@ -41,7 +35,7 @@ impl EventBuffer {
         self.skip_to(revision - 1);
         self.revision = revision;
         for (nth, transition) in (1..).zip(transitions) {
-            let event = Event { cursor: EventCursor { revision, nth }, at_ms, transition };
+            let event = Event { cursor: Position { revision, nth }, at_ms, transition };
             self.bytes += event.bytes();
             while (self.events.len() == MAX_EVENTS || self.bytes > MAX_BYTES)
                 && let Some(oldest) = self.events.pop_front()
@@ -55,10 +49,10 @@ impl EventBuffer {
     /// Returns a batch of a tenant's events after `cursor`, and the last position scanned, if any.
     pub fn after(
         &mut self,
-        cursor: EventCursor,
+        cursor: Position,
         revision: u64,
         tenant: &str,
-    ) -> Result<(Vec<Event>, Option<EventCursor>)> {
+    ) -> Result<(Vec<Event>, Option<Position>)> {
         self.skip_to(revision);
         if cursor < self.floor || cursor.revision > revision {
             return Err(Code::HistoryChanged.because(format!(
@@ -74,7 +68,7 @@ impl EventBuffer {
     /// Empties the buffer if the ledger has skipped revisions, as it does when it loads a dump.
     fn skip_to(&mut self, revision: u64) {
         if self.revision != revision {
-            *self = Self { floor: EventCursor::after(revision), revision, ..Self::default() };
+            *self = Self { floor: Position::after(revision), revision, ..Self::default() };
         }
     }
 }
@@ -82,35 +76,5 @@ impl EventBuffer {
 impl Event {
     fn bytes(&self) -> usize {
         size_of::<Self>() + self.transition.view.len()
-    }
-}
-
-impl EventCursor {
-    /// The position after all the events of an entry.
-    pub fn after(revision: u64) -> Self {
-        Self { revision, nth: u32::MAX }
-    }
-}
-
-impl fmt::Display for EventCursor {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.nth {
-            u32::MAX => write!(f, "{}", self.revision),
-            nth => write!(f, "{}-{nth}", self.revision),
-        }
-    }
-}
-
-impl FromStr for EventCursor {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let parsed = match text.split_once('-') {
-            Some((revision, nth)) => {
-                revision.parse().and_then(|revision| Ok(Self { revision, nth: nth.parse()? }))
-            }
-            None => text.parse().map(Self::after),
-        };
-        parsed.map_err(|_| Code::InvalidRequest.because(format!("{text:.80?} is no event's id")))
     }
 }

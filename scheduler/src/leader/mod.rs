@@ -7,19 +7,24 @@
 //!
 //! ```text
 //! workers/     sessions, liveness, rescheduler, drain, reclaim, pools, status
-//! calls        sandboxes, snapshots, timeline, disks, access, tenants, queries, watch
+//! calls        sandboxes, snapshots, timeline, disks, access, tenants, child_keys, queries, watch
 //! templates/   catalog, builds, files, prepare          collector, backups, revocations, timers
+//! records      events, audit, usage, and the journals that keep them in the bucket
 //! proposer     turns a call's plan into a log entry
 //! fleet/       which workers are alive, their capacity, and placement
 //! context      the replica, the config, the keys, the pins, and the term's tasks
 //! ```
 
 mod access;
+mod audit;
 mod backups;
+mod child_keys;
 mod collector;
 mod context;
 mod disks;
+mod events;
 mod fleet;
+mod journal;
 mod pins;
 mod proposer;
 mod queries;
@@ -28,12 +33,15 @@ mod sandboxes;
 mod settings;
 mod snapshots;
 mod templates;
+mod tenant_settings;
 mod tenants;
 mod timeline;
 mod timers;
 mod uploads;
+mod usage;
 mod validate;
 mod watch;
+mod webhooks;
 mod workers;
 
 use std::{sync::Arc, time::Duration};
@@ -42,13 +50,18 @@ use coppice_proto::{ClusterId, Result, cluster::Empty};
 use coppice_telemetry::Scrape;
 use tokio_util::sync::CancellationToken;
 
+pub use self::journal::READS_PER_SCAN;
 use self::{
     access::AccessControl,
+    audit::AuditQueue,
     backups::Backups,
+    child_keys::ChildKeys,
     collector::Collector,
     context::Context,
     disks::Disks,
+    events::EventLog,
     fleet::Fleet,
+    journal::Journal,
     proposer::Proposer,
     queries::Queries,
     revocations::RevocationLogger,
@@ -60,9 +73,12 @@ use self::{
         files::BuildFiles,
         prepare::TemplatePreparer,
     },
+    tenant_settings::TenantSettings,
     tenants::Tenants,
     timeline::Timelines,
+    usage::UsageMeter,
     watch::Watches,
+    webhooks::Webhooks,
     workers::{
         drain::Drainer, liveness::LivenessMonitor, pools::PoolManager, reclaim::Reclaimer,
         rescheduler::Rescheduler, sessions::WorkerSessions, status::StatusReporter,
@@ -73,7 +89,7 @@ use crate::{
     keys::Keys,
     ledger::Ledger,
     raft::Replica,
-    stored::{CloseUpload, Cluster, Command, FORMAT},
+    stored::{CloseUpload, Cluster, Command, FORMAT, JournalKind},
 };
 
 /// How long a single scheduler waits for a store that it has claimed before.
@@ -93,7 +109,10 @@ pub struct Leader {
     pub disks: Disks,
     pub access: AccessControl,
     pub tenants: Tenants,
+    pub child_keys: ChildKeys,
+    pub tenant_settings: TenantSettings,
     pub watches: Arc<Watches>,
+    pub webhooks: Arc<Webhooks>,
 
     pub catalog: TemplateCatalog,
     pub builds: Arc<BuildCoordinator>,
@@ -106,6 +125,11 @@ pub struct Leader {
     pub reclaimer: Arc<Reclaimer>,
     pub pools: Arc<PoolManager>,
     pub status: StatusReporter,
+
+    pub events: Arc<EventLog>,
+    pub audit: AuditQueue,
+    pub usage_journal: Arc<Journal>,
+    pub usage: Arc<UsageMeter>,
 
     pub collector: Arc<Collector>,
     pub backups: Arc<Backups>,
@@ -128,7 +152,14 @@ impl Leader {
         cx.spawn(leader.pools.clone().reconcile_loop());
         cx.spawn(leader.collector.clone().collect_loop());
         cx.spawn(leader.backups.clone().backup_loop());
+        cx.spawn(leader.usage.clone().cut_loop());
         cx.spawn(leader.revocations.clone().log_loop());
+        cx.spawn(leader.webhooks.clone().sweep_loop());
+        leader.webhooks.resume_senders();
+        for journal in leader.journals() {
+            cx.spawn(journal.clone().write_loop());
+            cx.spawn(journal.clone().expire_loop());
+        }
         leader.drainer.resume_drains();
         Ok(Arc::new(leader))
     }
@@ -138,6 +169,8 @@ impl Leader {
         let fleet = Arc::new(Fleet::new(&cx));
         let proposer = Arc::new(Proposer::new(&cx, &fleet));
         let revocations = Arc::new(RevocationLogger::new(&cx));
+        let events = Arc::new(EventLog::new(&cx));
+        let usage_journal = Arc::new(Journal::new(&cx, JournalKind::Usage));
         let queries = Arc::new(Queries::new(&cx, &fleet));
         let preparer = Arc::new(TemplatePreparer::new(&cx));
         let builds = Arc::new(BuildCoordinator::new(&cx, &fleet, &proposer, &preparer));
@@ -155,15 +188,22 @@ impl Leader {
             timelines: Timelines::new(&cx, &fleet, &proposer),
             access: AccessControl::new(&cx, &fleet, &proposer, &builds, &revocations),
             tenants: Tenants::new(&cx, &proposer, &revocations),
+            tenant_settings: TenantSettings::new(&cx, &proposer),
+            child_keys: ChildKeys::new(&cx, &proposer, &revocations),
             watches: Arc::new(Watches::new(&cx)),
+            webhooks: Arc::new(Webhooks::new(&cx, &proposer, &events, &revocations)),
             catalog: TemplateCatalog::new(&cx, &proposer, &preparer, &builds),
             build_files: BuildFiles::new(&cx, &proposer),
             liveness: Arc::new(LivenessMonitor::new(&cx, &fleet, &sessions, &revocations)),
             drainer: Arc::new(Drainer::new(&cx, &fleet, &proposer, &sandboxes)),
             status: StatusReporter::new(&cx, &fleet, &pools),
             backups: Arc::new(Backups::new(&cx, &collector)),
+            audit: AuditQueue::new(&cx),
+            usage: Arc::new(UsageMeter::new(&cx, &usage_journal)),
             cx,
             fleet,
+            events,
+            usage_journal,
             queries,
             sandboxes,
             builds,
@@ -174,6 +214,10 @@ impl Leader {
             collector,
             revocations,
         }
+    }
+
+    fn journals(&self) -> [&Arc<Journal>; 2] {
+        [&self.events.journal, &self.usage_journal]
     }
 
     /// Cancels this term's tasks, and waits for them to end.
@@ -193,6 +237,16 @@ impl Leader {
         self.collector.measure(scrape);
         self.backups.measure(scrape);
         self.timelines.measure(scrape);
+        self.usage.measure(scrape);
+        self.audit.measure(scrape);
+        scrape.gauges(
+            "coppice_journal_backlog_bytes",
+            "Events and usage that are not yet in the bucket",
+            "journal",
+            self.journals().map(|it| (it.kind.name(), it.backlog_bytes() as u64)),
+        );
+        self.child_keys.measure(scrape);
+        self.webhooks.measure(scrape);
         let failing = self.replica.read_local(Ledger::failing_checkpoints);
         scrape.gauge(
             "coppice_checkpoints_failing",

@@ -10,6 +10,7 @@
 use coppice_mesh::Role;
 use coppice_proto::{
     Code, Result,
+    api::EventType,
     cluster::{Reason, ReasonCode, Recovery, Revocation, State, WorkerInfo, fate::Outcome as Fate},
 };
 
@@ -216,6 +217,9 @@ impl Transaction<'_> {
 
     pub(super) fn fail_over(&mut self, worker: &str) {
         let reason = ReasonCode::Failover.because(format!("the lease of worker {worker} ran out"));
+        if self.ledger.sandboxes.any(Index::Leased(worker)) {
+            self.emit_worker_event(EventType::WorkerFailedOver, worker, Some(reason.clone()));
+        }
         // Query again each time, because failing one copy of a branch deletes the others.
         while let Some(sandbox) = self.first(Index::Leased(worker)) {
             self.recover_lost_vm(sandbox, reason.clone());
@@ -238,6 +242,7 @@ impl Transaction<'_> {
             }
         }
         self.end_standbys_on(name);
+        self.emit_worker_event(EventType::WorkerLost, name, Some(reason));
         worker.set_admin_state(AdminState::Lost);
         let until_unix_ms = worker.lost_ms().max(self.now_ms);
         worker.lost_ms = Some(until_unix_ms);

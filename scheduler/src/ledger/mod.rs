@@ -4,16 +4,21 @@
 //! A command checks before it writes, so one that is refused changes nothing.
 
 mod access;
+mod api_keys;
 mod artifacts;
+mod authorize;
 mod capacity;
 mod checkpoints;
 mod cow_map;
 mod deletion;
 mod encoded_row;
+mod events;
 mod fleet;
 mod key;
 mod lifecycle;
 mod lineage;
+mod metering;
+mod outbox;
 mod query;
 mod receipts;
 mod reports;
@@ -24,6 +29,7 @@ mod standby;
 mod table;
 mod template_memory;
 mod templates;
+mod tenant_settings;
 mod tenants;
 #[cfg(test)]
 mod tests;
@@ -31,37 +37,45 @@ mod timeline;
 mod timers;
 mod undo;
 mod uploads;
+mod webhooks;
 
 use std::{collections::BTreeMap, io};
 
 use bytes::Bytes;
 use coppice_proto::{
     Epoch, Error, SandboxId,
-    cluster::{ApiKey, Revocations, State},
+    cluster::{Revocations, State},
 };
 use prost::Message;
 
-use self::receipts::{RECEIPT_MS, receipt_key};
 pub use self::{
+    api_keys::{KeyTable, key_id, no_such_key, with_id},
+    authorize::View,
     capacity::{Host, Load, UnfitReason},
     encoded_row::EncodedRow,
+    metering::{DAY_MS, HOUR_MS, UsageSinceBackup},
+    outbox::{JournalSnapshot, Outbox},
     query::has_all,
     restored::Sealed,
     rows::pool_key,
     table::{Index, Row, Table},
-    tenants::{Usage, key_id},
+    tenants::Usage,
     uploads::{Holders, Roots},
+};
+use self::{
+    events::PendingEvents,
+    receipts::{RECEIPT_MS, receipt_key},
 };
 use crate::stored::{
     Answer, Artifact, Build, Caller, Command, Condemned, Entry, Header, Pool, Receipt, Sandbox,
-    Secret, Snapshot, Step, Template, Tenant, Upload, WarmMachine, Worker, check_format,
+    Secret, Snapshot, Step, Template, Tenant, Upload, WarmMachine, Webhook, Worker, check_format,
 };
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Ledger {
     pub header: Header,
     pub tenants: Table<Tenant>,
-    pub keys: Table<ApiKey>,
+    pub keys: KeyTable,
     workers: Table<Worker>,
     pub sandboxes: Table<Sandbox>,
     pub snapshots: Table<Snapshot>,
@@ -75,6 +89,11 @@ pub struct Ledger {
     pub builds: Table<Build>,
     artifacts: Table<Artifact>,
     pub steps: Table<Step>,
+    event_outbox: Outbox,
+    usage_outbox: Outbox,
+    /// The events that no gateway has yet written to the audit log.
+    pub audit_outbox: Outbox,
+    pub webhooks: Table<Webhook>,
 
     // The remaining fields are derived from the tables, so that readers need not scan them.
     pub hosts: BTreeMap<String, Host>,
@@ -121,8 +140,14 @@ pub struct Effects {
     /// Sandboxes that left a worker, each with that worker and the epoch that it had there.
     pub pending_cleanups: Vec<(SandboxId, String, Epoch)>,
     pub transitions: Vec<Transition>,
+    /// The tenants for which events were logged.
+    pub event_tenants: Vec<String>,
+    pub has_audit_events: bool,
+    events: PendingEvents,
     pub answers: Vec<(Ticket, Result<Answer, Error>)>,
     pub keys_changed: bool,
+    /// The digests of the API keys that were added or removed.
+    pub changed_keys: Vec<Bytes>,
     /// The complete list of revocations, if it changed.
     pub revocations: Option<Revocations>,
 }
@@ -133,15 +158,15 @@ pub struct Transition {
     pub tenant: String,
     /// The encoded `cluster::Sandbox` after the change, without its environment and its policy.
     pub view: Bytes,
-    sandbox: String,
 }
 
-/// The whole ledger, encoded: the header, then each table. A new table goes at the end.
+/// The whole ledger, encoded: the header, then each table, then each outbox. After a release, a new
+/// section goes at the very end.
 pub type Sections = Vec<Vec<EncodedRow>>;
 
 impl Ledger {
     pub fn apply(&mut self, entry: Entry) -> (ApplyResult, Effects) {
-        let Entry { now_ms, tenant, idempotency, traceparent, command } = entry;
+        let Entry { now_ms, tenant, idempotency, traceparent, key, command } = entry;
         self.header.revision += 1;
         let ticket = self.header.revision;
         let effects = Effects { revision: ticket, now_ms, ..Effects::default() };
@@ -155,7 +180,11 @@ impl Ledger {
         let caller = Caller { ticket, receipt: receipt.clone(), traceparent, committed_undo: None };
         let mut txn =
             Transaction { ledger: self, now_ms, tenant, caller, effects, cancel_move: false };
-        let verdict = command.map_or(Err(Refusal::Outdated), |command| txn.run(command));
+        let verdict = command.map_or(Err(Refusal::Outdated), |command| {
+            txn.authorize(key.as_deref(), &command)?;
+            txn.run(command)
+        });
+        txn.commit_events();
         let effects = txn.effects;
 
         if let (Ok(outcome), Some((key, claim))) = (&verdict, receipt.zip(idempotency)) {
@@ -192,8 +221,14 @@ impl Ledger {
             self.builds.freeze(),
             self.artifacts.freeze(),
             self.steps.freeze(),
+            self.webhooks.freeze(),
         ];
-        || [header].into_iter().chain(tables.map(|rows| rows.into_vec())).collect()
+        let outboxes =
+            [&self.event_outbox, &self.usage_outbox, &self.audit_outbox].map(Clone::clone);
+        || {
+            let tables = tables.map(|rows| rows.into_vec());
+            [header].into_iter().chain(tables).chain(outboxes.map(Outbox::into_rows)).collect()
+        }
     }
 
     pub fn load(sections: Sections) -> io::Result<Self> {
@@ -205,7 +240,7 @@ impl Ledger {
         let mut ledger = Self {
             header,
             tenants: Table::load(tenants)?,
-            keys: Table::load(keys)?,
+            keys: KeyTable::load(keys)?,
             snapshots: Table::load(next())?,
             templates: Table::load(next())?,
             warm: Table::load(next())?,
@@ -217,6 +252,10 @@ impl Ledger {
             builds: Table::load(next())?,
             artifacts: Table::load(next())?,
             steps: Table::load(next())?,
+            webhooks: Table::load(next())?,
+            event_outbox: Outbox::load(next())?,
+            usage_outbox: Outbox::load(next())?,
+            audit_outbox: Outbox::load(next())?,
             ..Self::default()
         };
         for worker in workers {
@@ -287,6 +326,10 @@ impl Transaction<'_> {
             Command::Evacuate(evacuate) => return self.evacuate(evacuate),
             Command::BeginBuild(build) => return self.begin_build(build),
             Command::RevokeTokens(sandbox) => return self.revoke_tokens(&sandbox),
+            Command::CreateWebhook(create) => return self.create_webhook(create),
+            Command::UpdateWebhook(update) => self.update_webhook(update)?,
+            Command::DeleteWebhook(id) => self.delete_webhook(id)?,
+            Command::SaveWebhookProgress(save) => self.save_webhook_progress(save),
             Command::RevokeNode(revocation) => self.revoke_node(revocation),
             Command::MarkRevocationsLogged(revision) => self.mark_revocations_logged(revision),
             Command::Reassign(reassign) => self.reassign(reassign)?,
@@ -304,6 +347,8 @@ impl Transaction<'_> {
             Command::RecordLeaseLength(lease_ms) => self.record_lease_length(lease_ms),
             Command::SetPool(pool) => self.set_pool(&pool),
             Command::SetTenant(set) => self.set_tenant(set),
+            Command::SetDefaults(defaults) => self.set_defaults(defaults)?,
+            Command::SetMaxima(maxima) => self.set_maxima(maxima)?,
             Command::RevokeKey(id) => self.revoke_key(&id)?,
             Command::SetSecret(set) => self.set_secret(set)?,
             Command::DeleteSecret(name) => self.delete_secret(&name)?,
@@ -316,12 +361,19 @@ impl Transaction<'_> {
             }
             Command::Admit(info) => self.admit(info)?,
             Command::Tick(tick) => self.tick(tick),
+            Command::CutUsage(at_ms) => self.cut_usage(at_ms),
+            Command::CountMeasurements(measurements) => self.count_measurements(measurements),
+            Command::SetStoredUsage(stored) => self.ledger.header.stored_usage = Some(stored),
             Command::OpenUpload(open) => self.open_upload(open)?,
             Command::CloseUpload(close) => self.close_upload(close)?,
             Command::Condemn(objects) => self.condemn(objects),
             Command::Forget(objects) => self.forget(&objects),
             Command::AddKey(key) => self.add_key(key),
+            Command::AddChildKey(key) => self.add_child_key(&key),
             Command::Register(info) => self.register(info),
+            Command::SetSilent(set) => self.set_silent(set),
+            Command::TrimOutbox(trim) => self.trim_outbox(trim),
+            Command::MarkAudited(through) => self.mark_audited(through),
             Command::Bootstrap(cluster) => _ = self.ledger.header.cluster.get_or_insert(cluster),
             Command::RaiseFormat(version) => {
                 if let Some(cluster) = &mut self.ledger.header.cluster {
@@ -342,7 +394,7 @@ impl Transaction<'_> {
     /// sync.
     fn save(&mut self, sandbox: &mut Sandbox) {
         sandbox.version = self.ledger.header.revision;
-        let old = self.ledger.put_sandbox(sandbox);
+        let old = self.put_and_meter(sandbox);
 
         let workers = old.holder().into_iter().chain(sandbox.holder()).map(str::to_owned);
         self.effects.changed.push((sandbox.id(), workers.collect()));
@@ -351,25 +403,10 @@ impl Transaction<'_> {
         {
             self.effects.pending_cleanups.push((old.id(), left.to_owned(), Epoch(old.epoch)));
         }
-        let summary = |it: &Sandbox| (it.state(), it.generation, it.checkpoint_error().is_some());
-        let has_changed = summary(&old) != summary(sandbox) || old.worker() != sandbox.worker();
-        // The delete was its last event.
-        if has_changed && !(old.is_saving_last_disk() && sandbox.state() == State::Deleted) {
-            self.emit_transition(sandbox);
-        }
+        self.emit_change(&old, sandbox);
         for snapshot in old.held_snapshots() {
             self.prune(snapshot);
         }
-    }
-
-    fn emit_transition(&mut self, sandbox: &Sandbox) {
-        let view = self.ledger.summary(sandbox);
-        let transitions = &mut self.effects.transitions;
-        // Report only the last of consecutive states within an entry, since nobody could observe
-        // the others.
-        transitions.pop_if(|last| last.sandbox == sandbox.id);
-        let encoded = view.encode_to_vec().into();
-        transitions.push(Transition { tenant: view.tenant, view: encoded, sandbox: view.id });
     }
 
     /// Ends a pending call. A failure frees its idempotency key for another try, so an undo that

@@ -18,18 +18,19 @@ use coppice_proto::{
 
 use super::{Effects, Index, Ledger, Transaction};
 use crate::stored::{
-    Caller, Operation, PlacementRecord, RestorePoint, Sandbox, Secret, Tenant, sandbox::Phase,
-    start::Cause,
+    Caller, Operation, PlacementRecord, RestorePoint, Sandbox, Secret, Tenant, Webhook,
+    sandbox::Phase, start::Cause,
 };
 
 pub enum Sealed<'a> {
     DataKey,
     EgressRoot,
     Secret(&'a Secret),
+    Webhook(&'a Webhook),
 }
 
 /// The incarnation takes the top 16 bits, as it does in an epoch.
-const INCARNATION_SHIFT: u32 = 48;
+pub(super) const INCARNATION_SHIFT: u32 = 48;
 
 impl Ledger {
     pub fn incarnation(&self) -> u32 {
@@ -46,6 +47,8 @@ impl Ledger {
         header.revision = u64::from(incarnation) << INCARNATION_SHIFT;
         header.serial = header.revision;
         header.collection_held = Some(true);
+        self.event_outbox.start_incarnation(self.header.revision);
+        self.usage_outbox.start_incarnation(self.header.revision);
         let workers = Vec::from_iter(self.hosts.keys().cloned());
         let mut txn = self.offline_transaction(now_ms);
         // Any of those VMs may have run since the backup.
@@ -58,6 +61,7 @@ impl Ledger {
         for id in txn.ledger.placed() {
             txn.mark_unconfirmed(txn.ledger.sandboxes.get(id.as_str()).unwrap_or_default());
         }
+        txn.commit_events();
     }
 
     /// A transaction with no caller, for a ledger that no scheduler is running yet.
@@ -82,6 +86,10 @@ impl Ledger {
             let value = reseal(Sealed::Secret(&secret), &secret.value)?;
             self.secrets.put(&Secret { value, ..secret });
         }
+        for webhook in self.webhooks.iter_frozen() {
+            let secret = reseal(Sealed::Webhook(&webhook), &webhook.secret)?;
+            self.webhooks.put(&Webhook { secret, ..webhook });
+        }
         Ok(())
     }
 
@@ -94,7 +102,7 @@ impl Ledger {
             && sandbox.reschedule.is_none()
     }
 
-    fn predates_restore(&self, epoch_or_revision: u64) -> bool {
+    pub(super) fn predates_restore(&self, epoch_or_revision: u64) -> bool {
         epoch_or_revision >> INCARNATION_SHIFT < self.incarnation().into()
     }
 
@@ -148,6 +156,7 @@ impl Transaction<'_> {
     pub(super) fn release_collection(&mut self) {
         self.ledger.header.collection_held = None;
         self.ledger.header.unmatched_token_generations.clear();
+        self.ledger.header.restored_usage = None;
     }
 
     /// Since the backup, the user may have used the sandbox, deleted it, or closed its ports. So
@@ -202,6 +211,7 @@ impl Transaction<'_> {
             sandbox.revoke_tokens_before(generation);
         }
         self.reclaim_steps(&mut sandbox, &known);
+        self.reclaim_usage(&mut sandbox, &known);
         // The snapshots that were taken after the backup are not on record.
         let exists = |snapshot: &String| self.ledger.snapshots.contains(snapshot);
         sandbox.parent = sandbox.parent.filter(exists).or(known.parent.filter(exists));
@@ -209,6 +219,7 @@ impl Transaction<'_> {
         if !sandbox.is_saving_last_disk() {
             self.reclaim_name(&mut sandbox);
             sandbox.restart_ttl(self.now_ms);
+            sandbox.shorten_timers(self.ledger.maxima(&tenant.id), self.now_ms);
         }
         if let Some(start) = sandbox.operation().and_then(Operation::start) {
             // No request has reached that VM, so starting again from its head loses nothing.

@@ -8,8 +8,8 @@ use coppice_proto::{
 use super::table::{Index, Row};
 use crate::stored::{
     Capture, Condemned, Flavor, Operation, Placement, Pool, Receipt, Sandbox, Snapshot, Start,
-    Template, Tenant, Upload, WarmMachine, Worker, capture::Purpose, operation::Kind,
-    sandbox::Phase, start, suspension,
+    Template, Upload, WarmMachine, Worker, capture::Purpose, operation::Kind, sandbox::Phase,
+    start, suspension,
 };
 
 pub fn after(from_ms: u64, seconds: u32) -> u64 {
@@ -270,7 +270,10 @@ impl Row for Sandbox {
             .reschedule
             .as_ref()
             .map(|reschedule| (Index::PendingReschedule, reschedule.retry_ms));
-        listed.into_iter().map(|index| (index, self.serial)).chain(due).chain(reschedule).collect()
+        let span =
+            self.is_reserving().then(|| (Index::Reserving(tenant), self.reserved_since_ms()));
+        let listed = listed.into_iter().map(|index| (index, self.serial));
+        listed.chain(due).chain(reschedule).chain(span).collect()
     }
 }
 
@@ -340,6 +343,5 @@ keyed! {
     Condemned: |condemned| condemned.object.clone();
     Pool: |pool| pool_key(&pool.template, pool.size) + pool.tenant();
     Template: |template| template.name.clone();
-    Tenant: |tenant| tenant.id.clone();
     Worker: |worker| worker.info.name.clone();
 }

@@ -36,6 +36,8 @@ pub enum Index<'a> {
     PendingReschedule,
     /// The sandboxes whose checkpoints keep failing.
     CheckpointsFailing,
+    /// A tenant's sandboxes that reserve their size, by when their open span of usage began.
+    Reserving(&'a str),
     /// The builds under way.
     Building,
     /// A tenant's deleted sandboxes whose history is kept.
@@ -58,6 +60,10 @@ pub enum Index<'a> {
         tenant: &'a str,
         name: &'a str,
     },
+    /// All of a tenant's API keys. [`Self::Tenant`] lacks the short-lived ones.
+    AllKeys(&'a str),
+    /// The API keys that descend from a key, and that key too if it is itself a child.
+    KeyFamily(&'a str),
     /// The rows that a timer will act on, by time.
     Due,
 }
@@ -79,6 +85,7 @@ impl Index<'_> {
             Self::Standby(worker) => format!("y{worker}"),
             Self::PendingReschedule => "r".into(),
             Self::CheckpointsFailing => "k".into(),
+            Self::Reserving(tenant) => format!("v{tenant}"),
             Self::Building => "u".into(),
             Self::HistoryKept(tenant) => format!("h{tenant}"),
             Self::Timeline(sandbox) => format!("i{sandbox}"),
@@ -87,6 +94,8 @@ impl Index<'_> {
             Self::Children(snapshot) => format!("c{snapshot}"),
             Self::TakenOf { tenant, sandbox } => format!("o{tenant}\0{sandbox}"),
             Self::Secret { tenant, name } => format!("x{tenant}\0{name}"),
+            Self::AllKeys(tenant) => format!("K{tenant}"),
+            Self::KeyFamily(key) => format!("F{key}"),
             Self::Due => String::new(),
         };
         let hash = blake3::hash(name.as_bytes());

@@ -197,6 +197,7 @@ impl Replica {
             tenant: call.tenant.clone(),
             idempotency: idempotency(call),
             traceparent: String::new(),
+            key: call.key_id(),
             command: Some(command),
         };
         // Encoded at once, so that the future does not hold the command.

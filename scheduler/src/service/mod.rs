@@ -3,10 +3,14 @@
 mod admin;
 mod catalog;
 mod disks;
+mod events;
 mod fleet;
 mod members;
+mod metering;
 mod scheduler;
 mod span;
+mod tenant_settings;
+mod webhooks;
 
 use std::{pin::pin, str::FromStr, sync::Arc};
 
@@ -14,8 +18,10 @@ use coppice_mesh::not_leader;
 use coppice_proto::{
     Call, Code, Result,
     cluster::{
-        admin_server::AdminServer, catalog_server::CatalogServer, fleet_server::FleetServer,
-        members_server::MembersServer, scheduler_server::SchedulerServer,
+        admin_server::AdminServer, catalog_server::CatalogServer, event_log_server::EventLogServer,
+        fleet_server::FleetServer, members_server::MembersServer, metering_server::MeteringServer,
+        scheduler_server::SchedulerServer, tenant_settings_server::TenantSettingsServer,
+        webhooks_server::WebhooksServer,
     },
     disks::disks_server::DisksServer,
 };
@@ -42,7 +48,11 @@ pub fn routes(leadership: Arc<Leadership>) -> Routes {
         .add_service(AdminServer::new(service.clone()))
         .add_service(SchedulerServer::new(service.clone()))
         .add_service(CatalogServer::new(service.clone()))
+        .add_service(TenantSettingsServer::new(service.clone()))
+        .add_service(EventLogServer::new(service.clone()))
+        .add_service(MeteringServer::new(service.clone()))
         .add_service(DisksServer::new(service.clone()))
+        .add_service(WebhooksServer::new(service.clone()))
         .add_service(FleetServer::new(service))
 }
 

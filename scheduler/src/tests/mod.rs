@@ -4,21 +4,27 @@ mod access;
 mod assembler;
 mod backups;
 mod bucket;
+mod child_keys;
 mod classes;
 mod disks;
 mod drain;
+mod events;
 mod eviction;
 mod fake_worker;
 mod lifecycle;
 mod liveness;
 mod placement;
+mod reach;
 mod reclaim;
 mod replication;
 mod restart;
 mod template_memory;
 mod templates;
+mod tenant_settings;
 mod tenants;
 mod timeline;
+mod usage;
+mod webhooks;
 
 use std::{collections::BTreeMap, path::Path, sync::Arc, time::Duration};
 

@@ -1,5 +1,6 @@
 //! The liveness monitor. It fails over the sandboxes of a worker whose lease has expired, fails the
-//! calls that wait on an unreachable worker, and lets an operator declare one lost.
+//! calls that wait on an unreachable worker, logs when one goes silent or comes back, and lets an
+//! operator declare one lost.
 
 use std::{sync::Arc, time::Duration};
 
@@ -25,7 +26,7 @@ use crate::{
         revocations::RevocationLogger,
     },
     ledger::{Index, Ledger, Ticket},
-    stored::{Command, Sandbox},
+    stored::{Command, Sandbox, SetSilent},
 };
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
@@ -59,6 +60,7 @@ impl LivenessMonitor {
         loop {
             sleep(CHECK_INTERVAL).await;
             self.cx.replica.feed.expire_pending_cleanups(CLEANUP_TIMEOUT);
+            self.log_silences().await;
             let expired = self.cx.replica.read_local(|ledger| {
                 self.fleet.presence.track(ledger.hosts.keys());
                 self.fleet
@@ -73,6 +75,24 @@ impl LivenessMonitor {
             });
             join_all(busy.iter().map(|sandbox| self.fail_operation(sandbox))).await;
         }
+    }
+
+    /// The ledger knows what was last logged, so a new leader neither repeats nor misses a change.
+    async fn log_silences(&self) {
+        let changes: Vec<_> = self.cx.replica.read_local(|ledger| {
+            let change = |worker: &String| {
+                let silent = match self.fleet.presence.liveness(worker) {
+                    Liveness::Unreachable => true,
+                    Liveness::Connected => false,
+                    Liveness::Disconnected => return None,
+                };
+                let is_news = ledger.is_logged_silent(worker) == Some(!silent);
+                is_news.then(|| Command::SetSilent(SetSilent { worker: worker.clone(), silent }))
+            };
+            ledger.hosts.keys().filter_map(change).collect()
+        });
+        // A commit fails only as the term ends.
+        join_all(changes.into_iter().map(|change| self.cx.replica.commit(change))).await;
     }
 
     async fn fail_over(&self, worker: String) {

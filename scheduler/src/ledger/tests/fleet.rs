@@ -103,7 +103,7 @@ fn old_events_give_way_to_new_ones() {
     harness.log.clear();
     let mut marks = Vec::new();
     for id in (0..20).map(|n| format!("s{n}")) {
-        marks.push(crate::feed::EventCursor::after(follower.header.revision));
+        marks.push(crate::stored::Position::after(follower.header.revision));
         harness.create(&id, settings.clone()).unwrap();
         harness.delete(&id).unwrap();
         harness.log.drain(..).for_each(|entry| feed.publish(follower.apply(entry).1));

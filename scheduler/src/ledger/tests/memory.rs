@@ -3,7 +3,7 @@
 use std::ptr;
 
 use super::*;
-use crate::feed::{EventCursor, Feed};
+use crate::{feed::Feed, stored::Position};
 
 /// Whether a sandbox's row and its parent snapshot's hold one copy of their images.
 fn shares_images(ledger: &Ledger, id: &str) -> bool {
@@ -56,7 +56,7 @@ fn the_feed_keeps_a_fixed_number_of_events_without_their_environments() {
     let (feed, revision) = (Feed::default(), effects.revision);
     feed.publish(Effects { transitions: vec![event; 32_770], ..effects });
     let after = |nth| {
-        let cursor: EventCursor = format!("{revision}-{nth}").parse().unwrap();
+        let cursor: Position = format!("{revision}-{nth}").parse().unwrap();
         feed.events_after(cursor, &follower, TENANT).map(drop).map_err(|error| error.code)
     };
     assert_eq!([after(1), after(2)], [Err(Code::HistoryChanged), Ok(())]);
@@ -71,6 +71,7 @@ fn a_suspended_sandbox_pays_for_its_base_disk_once_and_for_no_timeline() {
         harness.running("a", Lifetime::default());
         harness.suspend("a").unwrap();
         harness.succeed("a");
+        (harness.ledger.event_outbox, harness.ledger.usage_outbox) = Default::default();
         harness.ledger.dump().concat().iter().flat_map(EncodedRow::parts).map(<[u8]>::len).sum()
     };
     let (before, now): (usize, usize) = (bytes(3), bytes(FORMAT));
