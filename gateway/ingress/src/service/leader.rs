@@ -4,8 +4,10 @@ use coppice_mesh::{Schedulers, was_unsent};
 use coppice_proto::{
     Call, Code, Error, Idempotency, Result,
     cluster::{
-        admin_client::AdminClient, catalog_client::CatalogClient, members_client::MembersClient,
-        scheduler_client::SchedulerClient,
+        admin_client::AdminClient, catalog_client::CatalogClient, event_log_client::EventLogClient,
+        members_client::MembersClient, metering_client::MeteringClient,
+        scheduler_client::SchedulerClient, tenant_settings_client::TenantSettingsClient,
+        webhooks_client::WebhooksClient,
     },
     disks::disks_client::DisksClient,
 };
@@ -41,8 +43,24 @@ impl Leader {
         CatalogClient::new(self.schedulers.clone()).max_decoding_message_size(MESSAGE_BYTES)
     }
 
+    pub fn tenant_settings(&self) -> TenantSettingsClient<Schedulers> {
+        TenantSettingsClient::new(self.schedulers.clone())
+    }
+
     pub fn disks(&self) -> DisksClient<Schedulers> {
         DisksClient::new(self.schedulers.clone())
+    }
+
+    pub fn event_log(&self) -> EventLogClient<Schedulers> {
+        EventLogClient::new(self.schedulers.clone()).max_decoding_message_size(MESSAGE_BYTES)
+    }
+
+    pub fn webhooks(&self) -> WebhooksClient<Schedulers> {
+        WebhooksClient::new(self.schedulers.clone())
+    }
+
+    pub fn metering(&self) -> MeteringClient<Schedulers> {
+        MeteringClient::new(self.schedulers.clone()).max_decoding_message_size(MESSAGE_BYTES)
     }
 
     pub fn members(&self) -> MembersClient<Schedulers> {

@@ -3,7 +3,7 @@
 //!
 //! ```text
 //! Sandboxes  Snapshots  Secrets  Templates  Cluster  Tenants  Commands  Files  Watchers  Ports
-//! Diffs  Timelines  Histories
+//! Keys  Diffs  Timelines  Histories  Events  Webhooks
 //!     │
 //!     ├─► Disks    has the leader open stored images on a worker, and calls their reader
 //!     ├─► Agents   the links to workers; calls a sandbox, waking it and retrying as needed
@@ -28,11 +28,13 @@ mod commands;
 mod diffs;
 mod disks;
 mod download;
+mod events;
 mod files;
 mod generations;
 mod history;
 mod ids;
 mod keyring;
+mod keys;
 mod leader;
 mod paging;
 mod ports;
@@ -42,10 +44,13 @@ mod secrets;
 mod snapshots;
 mod streams;
 mod templates;
+mod tenant_settings;
 mod tenants;
 mod timelines;
+mod usage;
 mod watch;
 mod watchers;
+mod webhooks;
 
 use std::sync::Arc;
 
@@ -53,10 +58,10 @@ use coppice_mesh::{Dialer, Schedulers};
 
 use self::{
     agents::Agents, auth::Auth, cluster::Cluster, commands::Commands, diffs::Diffs, disks::Disks,
-    files::Files, history::Histories, leader::Leader, ports::Ports, routes::Routes,
+    files::Files, history::Histories, keys::Keys, leader::Leader, ports::Ports, routes::Routes,
     sandboxes::Sandboxes, secrets::Secrets, snapshots::Snapshots, streams::StreamLimit,
-    templates::Templates, tenants::Tenants, timelines::Timelines, watch::RouteWatch,
-    watchers::Watchers,
+    templates::Templates, tenant_settings::TenantSettings, tenants::Tenants, timelines::Timelines,
+    usage::Usage, watch::RouteWatch, watchers::Watchers,
 };
 pub use self::{
     agents::{rolled_back, unavailable_reason},
@@ -71,6 +76,7 @@ pub use self::{
     paging::Paging,
     ports::{Inbound, Outbound, PortGrant, Tunnel, TunnelEvent},
     routes::Placement,
+    snapshots::E2B_NAME_LABEL,
     streams::ByteStream,
     templates::{BuildLog, build_id},
     watchers::WatcherId,
@@ -81,14 +87,19 @@ pub struct Services {
     pub sandboxes: Sandboxes,
     pub snapshots: Snapshots,
     pub secrets: Secrets,
+    pub webhooks: webhooks::Webhooks,
     pub templates: Templates,
     pub cluster: Cluster,
     pub tenants: Tenants,
+    pub usage: Usage,
+    pub keys: Keys,
+    pub tenant_settings: TenantSettings,
     pub commands: Commands,
     pub files: Files,
     pub diffs: Arc<Diffs>,
     pub timelines: Timelines,
     pub histories: Arc<Histories>,
+    pub events: events::Events,
     pub watchers: Watchers,
     pub ports: Ports,
 
@@ -123,10 +134,15 @@ impl Services {
                 streams: streams.clone(),
             },
             snapshots: Snapshots { leader: leader.clone(), streams: streams.clone() },
+            webhooks: webhooks::Webhooks { leader: leader.clone() },
             secrets: Secrets { leader: leader.clone() },
+            events: events::Events { leader: leader.clone() },
             templates: Templates { leader: leader.clone(), streams: streams.clone() },
             cluster: Cluster { leader: leader.clone(), routes: routes.clone(), dialer },
-            tenants: Tenants { leader: leader.clone(), auth: auth.clone() },
+            tenants: Tenants { leader: leader.clone() },
+            keys: Keys { leader: leader.clone(), auth: auth.clone() },
+            tenant_settings: TenantSettings { leader: leader.clone() },
+            usage: Usage { leader: leader.clone() },
             commands: Commands {
                 histories: histories.clone(),
                 routes: routes.clone(),

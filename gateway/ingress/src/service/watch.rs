@@ -2,7 +2,7 @@
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
-use coppice_proto::{Code, Error, Result, cluster::Empty};
+use coppice_proto::{Code, Error, Result, cluster::WatchRoutesRequest};
 use tokio::time::{Instant, MissedTickBehavior, interval_at};
 
 use super::{
@@ -45,7 +45,8 @@ impl RouteWatch {
     }
 
     async fn watch_once(&self, caught_up: &mut bool) -> Result<Infallible> {
-        let mut updates = scheduler_reply(self.leader.scheduler().watch_routes(Empty {}).await)?;
+        let request = WatchRoutesRequest { enforces_grants: true };
+        let mut updates = scheduler_reply(self.leader.scheduler().watch_routes(request).await)?;
         let mut sweeps = interval_at(Instant::now() + SWEEP_PERIOD, SWEEP_PERIOD);
         sweeps.set_missed_tick_behavior(MissedTickBehavior::Delay);
         // The old copy serves until the new one is whole.

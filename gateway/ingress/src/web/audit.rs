@@ -1,4 +1,4 @@
-//! The audit log: one JSON line for each audited call.
+//! The audit log: one JSON line for each audited call, and for each event of [`super::audit_feed`].
 
 use std::{
     fs::{self, File, OpenOptions},
@@ -63,10 +63,14 @@ impl AuditLog {
     /// The write is synchronous, so an answered call has its record even if the process is killed
     /// next. If the file cannot be written, the record goes to the process's log.
     pub fn write(&self, record: &AuditRecord) {
+        self.write_line(record, Some(&record.request_id));
+    }
+
+    pub(super) fn write_line(&self, record: &impl Serialize, request_id: Option<&str>) {
         let line = serde_json::to_string(record).expect("a record is plain data") + "\n";
         // A text log line needs no separate `request_id` field, since the record itself has one.
         let is_json = LogFormat::of_this_process() == LogFormat::Json;
-        let request_id = is_json.then_some(&*record.request_id);
+        let request_id = request_id.filter(|_| is_json);
         match self.0.as_ref().map(|sink| sink.lock().append(&line)) {
             Some(Ok(())) => {}
             Some(Err(error)) => {
