@@ -159,8 +159,7 @@ impl Control for ControlService {
             outbound::reset_connections();
         }
         self.trust(request.egress_root).await;
-        let has_volume_mounts = self.volumes.has_mounts();
-        Ok(Response::new(ActivateReply { protocol: PROTOCOL, has_volume_mounts }))
+        Ok(Response::new(ActivateReply { protocol: PROTOCOL }))
     }
 
     async fn sync(&self, request: Request<SyncRequest>) -> Result<Response<SyncReply>, Status> {
@@ -223,6 +222,11 @@ impl Control for ControlService {
         request: Request<VolumeMounts>,
     ) -> Result<Response<Done>, Status> {
         self.volumes.set(request.into_inner().mounts).await?;
+        Ok(Response::new(Done {}))
+    }
+
+    async fn flush_volumes(&self, _: Request<Done>) -> Result<Response<Done>, Status> {
+        self.volumes.flush().await;
         Ok(Response::new(Done {}))
     }
 

@@ -50,7 +50,7 @@ impl Volumes {
         })
     }
 
-    /// Hands the host all that has been closed. Call it after a `sync`, which writes back mappings.
+    /// Hands the host all that has been closed.
     pub async fn flush(&self) {
         if let Some(mounts) = self.mounts.get() {
             mounts.flush().await;

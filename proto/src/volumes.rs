@@ -6,11 +6,7 @@ use std::io;
 use bytes::{Buf, BufMut, BytesMut};
 use prost::Message;
 
-#[allow(clippy::all, clippy::pedantic)]
-mod generated {
-    tonic::include_proto!("coppice.volumes.v1");
-}
-pub use generated::*;
+pub use crate::generated::volumes::v1::*;
 
 /// The inode of a volume's root directory.
 pub const ROOT_INODE: u64 = 1;
@@ -26,6 +22,9 @@ pub const LISTING_ENTRIES: usize = 512;
 pub const REQUESTS_IN_FLIGHT: usize = 32;
 
 const LENGTH_BYTES: usize = size_of::<u32>();
+
+/// What the id of every upload of a volume starts with. Collection knows their chunks by it.
+pub const UPLOAD_PREFIX: &str = "volume-";
 
 impl request::Operation {
     /// Whether it must take effect exactly once. Every other operation can be repeated.

@@ -77,6 +77,11 @@ impl Link {
         self.generation.load(Relaxed)
     }
 
+    /// Whether the host has ended the mount, so that every request fails.
+    pub fn has_ended(&self) -> bool {
+        self.connection.has_changed().is_err()
+    }
+
     pub async fn call<T: FromOutcome>(&self, operation: Operation) -> Result<T> {
         debug_assert!(!operation.is_change());
         self.exchange(operation).await
@@ -194,6 +199,13 @@ impl Default for Connector {
     }
 }
 
+impl Drop for Connector {
+    /// The link's receiver would otherwise keep the last connection running.
+    fn drop(&mut self) {
+        self.connection.send_replace(mpsc::unbounded_channel().0);
+    }
+}
+
 impl Connector {
     /// Ends the link's connection and uses this one, unless a later one has already arrived.
     pub fn connect(&mut self, connection: Connection) {
@@ -227,8 +239,6 @@ impl Connection {
     /// Waits for the host's first message.
     pub async fn accept(mut stream: TcpStream, serial: u64) -> io::Result<Self> {
         stream.set_nodelay(true)?;
-        // It is closed only when its peer is gone, so what is unsent can be discarded.
-        stream.set_zero_linger()?;
         let mut input = BytesMut::new();
         loop {
             if let Some(hello) = take_frame(&mut input)? {
@@ -240,6 +250,8 @@ impl Connection {
 
     /// Carries calls until the connection fails or is replaced.
     async fn run(mut self, mut calls: mpsc::UnboundedReceiver<Call>) -> io::Result<()> {
+        // From now on it is closed only when its peer is gone, so what is unsent can be discarded.
+        self.stream.set_zero_linger()?;
         let (mut reader, mut writer) = self.stream.split();
         let (mut output, mut waiting) = (BytesMut::new(), HashMap::new());
         loop {

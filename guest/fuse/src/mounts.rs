@@ -5,7 +5,7 @@
 
 use std::{collections::HashMap, fs, io, net, path::PathBuf, sync::Arc, thread, time::Duration};
 
-use coppice_proto::agent::VolumeMount;
+use coppice_proto::{agent::VolumeMount, volumes::hello::Origin};
 use nix::mount::{MntFlags, umount2};
 use parking_lot::Mutex;
 use tokio::{
@@ -81,7 +81,9 @@ impl Mounts {
     pub fn set(&self, wanted: &[VolumeMount]) -> io::Result<()> {
         let _setting = self.setting.lock();
         // Root may have unmounted one, which is then mounted again.
-        let is_over = |mount: &mut Mount| !wanted.contains(&mount.spec) || mount.is_unmounted();
+        let is_over = |mount: &mut Mount| {
+            !wanted.contains(&mount.spec) || mount.is_unmounted() || mount.link.has_ended()
+        };
         let over: Vec<_> = self.mounts.lock().extract_if(.., is_over).collect();
         drop(over);
         self.connectors.lock().retain(|path, _| wanted.iter().any(|spec| spec.path == *path));
@@ -168,8 +170,11 @@ async fn accept(listener: TcpListener, connectors: Arc<Connectors>) {
         let connectors = connectors.clone();
         tokio::spawn(async move {
             // The host opens another if this one fails.
-            if let Ok(connection) = Connection::accept(stream, serial).await {
-                let path = connection.hello.path.clone();
+            let Ok(connection) = Connection::accept(stream, serial).await else { return };
+            let path = connection.hello.path.clone();
+            if connection.hello.origin() == Origin::Ended {
+                connectors.lock().remove(&path);
+            } else {
                 connectors.lock().entry(path).or_default().connect(connection);
             }
         });

@@ -9,7 +9,7 @@
 //! the last of those writes was published. So each reply comes with the [`Tick`] at which it was
 //! asked for, and one that is older than what the node knows is not believed.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, mem::replace};
 
 use coppice_proto::volumes::{self, Attributes, ROOT_INODE};
 use nix::errno::Errno;
@@ -50,6 +50,9 @@ pub struct Node {
     /// are not yet published.
     version: u64,
     version_as_of: Tick,
+    /// When the kernel was last given its attributes. It discards those of any request that began
+    /// earlier, so such a reply cannot tell it the size of another version.
+    reported_at: Tick,
     /// The version that the page cache holds, while the file is not open.
     cached_version: Option<u64>,
     file: Option<Box<OpenFile>>,
@@ -127,7 +130,13 @@ impl Nodes {
         let node = self.nodes.entry(id).or_insert_with(|| Node { inode, ..Node::default() });
         node.parent = parent;
         node.lookups += 1;
-        Entry { node: id, attributes: node.update(described) }
+        Entry { node: id, attributes: node.update(described, self.clock) }
+    }
+
+    /// Takes in what the host says of a node's inode, and returns what to tell the kernel.
+    pub fn update(&mut self, id: NodeId, described: &Described) -> Result<Attributes> {
+        let now = self.clock;
+        Ok(self.get(id)?.update(described, now))
     }
 
     pub fn forget(&mut self, id: NodeId, lookups: u64) {
@@ -202,7 +211,7 @@ impl Nodes {
         let file = self.file(id)?;
         file.attributes =
             Attributes { version, size, modified: now, changed: now, ..file.attributes };
-        self.dirty_files += usize::from(!std::mem::replace(&mut file.is_dirty, true));
+        self.dirty_files += usize::from(!replace(&mut file.is_dirty, true));
         Ok(())
     }
 
@@ -219,11 +228,10 @@ impl Nodes {
 }
 
 impl Node {
-    /// Takes in what the host says of the inode, and returns what to tell the kernel.
-    pub fn update(&mut self, described: &Described) -> Attributes {
-        let found = described.attributes;
+    fn update(&mut self, described: &Described, now: Tick) -> Attributes {
+        let (found, reported_at) = (described.attributes, replace(&mut self.reported_at, now));
         let Some(file) = &mut self.file else {
-            if described.asked_at > self.version_as_of {
+            if described.asked_at > self.version_as_of && described.asked_at > reported_at {
                 (self.version, self.version_as_of) = (found.version, described.asked_at);
             }
             return found;
@@ -239,11 +247,13 @@ impl Node {
 
     fn can_stand_for(&self, described: &Described) -> bool {
         let version = described.attributes.version;
-        self.file.as_ref().is_none_or(|file| {
-            // The file's own version shows as soon as the host has applied its publication.
-            [self.version, file.attributes.version].contains(&version)
-                || described.asked_at < self.version_as_of
-        })
+        let is_known = version == self.version || described.asked_at < self.version_as_of;
+        is_known
+            || match &self.file {
+                // The file's own version shows as soon as the host has applied its publication.
+                Some(file) => version == file.attributes.version,
+                None => described.asked_at > self.reported_at,
+            }
     }
 }
 
@@ -290,13 +300,24 @@ mod tests {
     }
 
     #[test]
+    fn a_new_version_in_a_reply_that_the_kernel_discards_gets_a_node_of_its_own() {
+        let (mut nodes, id) = open_version_1();
+        nodes.close(id, true);
+        let (first, overlapping) = (describe(&mut nodes, 1), describe(&mut nodes, 9));
+        assert_eq!(nodes.enter(ROOT_INODE, &first).node, id);
+        nodes.update(id, &overlapping).unwrap();
+        assert_eq!(nodes.open(id, 2, &overlapping, 0, true), Opening::Stale);
+        assert_ne!(nodes.enter(ROOT_INODE, &overlapping).node, id);
+    }
+
+    #[test]
     fn another_writers_version_gets_a_node_of_its_own_and_both_are_freed() {
         let (mut nodes, old) = open_version_1();
         let described = describe(&mut nodes, 9);
         assert_eq!(nodes.open(old, 2, &described, 0, false), Opening::Stale);
         let new = nodes.enter(ROOT_INODE, &described).node;
         assert_ne!(new, old);
-        assert_eq!(nodes.get(old).unwrap().update(&described).size, 1);
+        assert_eq!(nodes.update(old, &described).unwrap().size, 1);
 
         nodes.forget(old, 1);
         assert_eq!(nodes.close(old, true), Some(1));

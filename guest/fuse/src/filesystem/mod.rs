@@ -210,7 +210,7 @@ impl Filesystem {
                 if let (Ok(file), Some(modified)) = (file, set.modified) {
                     file.attributes.modified = modified;
                 }
-                Ok(nodes.get(node)?.update(&described))
+                nodes.update(node, &described)
             }
             // The file is open but has no name left, so only this guest has its attributes.
             (Err(Errno::ESTALE), Ok(file)) => {

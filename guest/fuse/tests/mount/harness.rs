@@ -2,7 +2,7 @@
 
 use std::{
     fs::{self, File},
-    io,
+    io::{self, Read, Write},
     net::{SocketAddr, TcpListener},
     os::unix::fs::{FileExt, PermissionsExt},
     path::PathBuf,
@@ -12,8 +12,12 @@ use std::{
     time::{Duration, Instant},
 };
 
+use bytes::BytesMut;
 use coppice_fuse::Mounts;
-use coppice_proto::{agent::VolumeMount, volumes::hello::Origin};
+use coppice_proto::{
+    agent::VolumeMount,
+    volumes::{Hello, hello::Origin, put_frame},
+};
 use coppice_volume::{Session, testing::MemoryVolume};
 use nix::{
     errno::Errno,
@@ -128,6 +132,19 @@ impl Guest<'_> {
         meanwhile();
         self.session = runtime.block_on(volume.restore(Some(&saved), origin));
         self.connect();
+    }
+
+    /// Carries on as in a new sandbox that mounts `volume` where its snapshot had another mount.
+    pub fn replace_mount(&mut self, volume: &Host) {
+        self.disconnect();
+        let mut frame = BytesMut::new();
+        put_frame(&mut frame, &Hello { path: self.spec().path, origin: Origin::Ended.into() });
+        let mut stream = std::net::TcpStream::connect(self.address).unwrap();
+        stream.write_all(&frame).unwrap();
+        assert_eq!(stream.read(&mut [0]).unwrap(), 0);
+        self.session = self.host.runtime.block_on(volume.volume.session());
+        self.connect();
+        self.mounts.set(&[self.spec()]).unwrap();
     }
 
     /// Carries on as after the death of the host's server.

@@ -6,4 +6,3 @@ mod posix;
 mod programs;
 mod restores;
 mod sharing;
-#[test] #[ignore] fn by_hand() { let host = harness::Host::new(); let g = host.guest(); let _ = g.command(&std::env::var("SCRIPT").unwrap()).status(); } // TEMP

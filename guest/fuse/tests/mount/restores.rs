@@ -1,6 +1,10 @@
 //! Open files and waiting calls, when the connection or the host's session changes under them.
 
-use std::{fs, os::unix::fs::FileExt, process::Stdio};
+use std::{
+    fs,
+    os::unix::fs::FileExt,
+    process::{Child, Command, Stdio},
+};
 
 use coppice_proto::volumes::hello::Origin;
 use nix::{
@@ -98,6 +102,24 @@ fn the_first_sync_after_a_lost_change_fails() {
 }
 
 #[test]
+fn a_call_that_waited_for_an_ended_mount_fails_and_never_reaches_the_next() {
+    let (host, next) = (Host::new(), Host::new());
+    let mut guest = host.guest();
+    guest.disconnect();
+    let mut waiting =
+        Command::new("mkdir").arg(guest.path("old")).stderr(Stdio::null()).spawn().unwrap();
+    until_it_waits(&waiting);
+    guest.replace_mount(&next);
+    assert!(!waiting.wait().unwrap().success());
+    assert_eq!(guest.run("mkdir new; sync .; ls"), "new\n");
+}
+
+fn until_it_waits(child: &Child) {
+    let waits_in = format!("/proc/{}/wchan", child.id());
+    until("it waits", || fs::read_to_string(&waits_in).unwrap() == "request_wait_answer");
+}
+
+#[test]
 fn a_waiting_call_outlasts_a_handled_signal_and_ends_with_a_fatal_one() {
     let host = Host::new();
     let mut guest = host.guest();
@@ -117,8 +139,7 @@ fn a_waiting_call_outlasts_a_handled_signal_and_ends_with_a_fatal_one() {
     guest.disconnect();
     for child in &mut children {
         drop(child.stdin.take());
-        let waits_in = format!("/proc/{}/wchan", child.id());
-        until("it waits", || fs::read_to_string(&waits_in).unwrap() == "request_wait_answer");
+        until_it_waits(child);
         kill(Pid::from_raw(child.id().cast_signed()), Signal::SIGUSR1).unwrap();
     }
 
