@@ -20,7 +20,7 @@ use crate::{
     pool::Pool,
     reconciler::{HostBackend, PlacementId, Shortage, VmSlot},
     template,
-    vm::{VmDir, inspect},
+    vm::{VmDir, inspect, mounts},
 };
 
 pub struct LinuxBackend {
@@ -100,7 +100,8 @@ impl HostBackend for LinuxBackend {
     }
 
     async fn flush(&self, placement: &PlacementId) -> Result<()> {
-        inspect::flush_guest(&self.dir(placement)).await
+        let flushed = inspect::flush_guest(&self.dir(placement)).await;
+        flushed.and(mounts::sync(&self.host, placement.as_str()).await)
     }
 
     fn vm_slot(self: Arc<Self>, assignments: watch::Receiver<Assignment>) -> Arc<dyn VmSlot> {

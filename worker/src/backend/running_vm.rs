@@ -55,11 +55,11 @@ impl RunningVm for HostVm {
         let upload = keys.upload(&self.vm.host().store, id)?;
         self.vm.add_keys_if_claimed(&keys).await?;
         self.history.catch_up().await;
-        let mut diff = self.vm.capture().await?;
         let operation = assignment.operation.as_ref().and_then(|it| it.kind.as_ref());
-        if matches!(operation, Some(Kind::Capture(capture)) if capture.last) {
-            diff.machine = None;
-        }
+        let diff = match operation {
+            Some(Kind::Capture(capture)) if capture.last => self.vm.capture_disk().await?,
+            _ => self.vm.capture().await?,
+        };
         let upload = async move { diff.upload(&head, upload).await };
         Ok(Box::pin(self.history.clone().stored_with(id.clone(), upload)))
     }
@@ -104,7 +104,14 @@ impl RunningVm for HostVm {
         Ok(Box::new(HostStandby::new(vm, reclaimable, handed_over)?))
     }
 
+    async fn flush_volumes(&self) {
+        self.vm.flush_volumes().await;
+    }
+
     async fn check_health(&self) -> GuestHealth {
+        if let Some(cause) = self.vm.volume_stall().await {
+            return GuestHealth::Unhealthy(Code::StoreUnavailable.because(cause));
+        }
         let problem = match self.vm.liveness().stall().await {
             Some(Stall::Failing(cause)) => Some(Code::StoreUnavailable.because(cause)),
             Some(Stall::Slow) => return GuestHealth::WaitingForStore,

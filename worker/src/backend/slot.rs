@@ -31,6 +31,7 @@ pub struct HostVmSlot {
     host: Arc<Host>,
     pool: Arc<Pool>,
     id: Identity,
+    assignments: watch::Receiver<Assignment>,
     egress: EgressAttachment,
     history: Arc<Recorder>,
     handed_over: Arc<HandedOver>,
@@ -43,14 +44,14 @@ impl HostVmSlot {
         let history = backend.histories.open(assignments.clone());
         let assignment = assignments.borrow().clone();
         let dir = VmDir::new(&host.vms, PlacementId::of(&assignment).to_string());
-        let egress = EgressAttachment::new(&host, dir.name(), assignments);
+        let egress = EgressAttachment::new(&host, dir.name(), assignments.clone());
         let id = Identity {
             dir,
             hostname: assignment.sandbox,
             size: assignment.size.unwrap_or_default(),
         };
         let (handed_over, meter) = (backend.handed_over.clone(), Mutex::default());
-        Self { host, pool, id, egress, history, handed_over, meter }
+        Self { host, pool, id, assignments, egress, history, handed_over, meter }
     }
 
     /// Begins to record the history and the usage of a VM that is now this placement's.
@@ -65,9 +66,11 @@ impl HostVmSlot {
     }
 
     async fn take_or_restore(&self, assignment: &Assignment) -> Result<Vm> {
-        let Self { host, pool, id, egress, .. } = self;
-        if let Some(mut vm) = pool.take(assignment, &id.dir)? {
-            let assigned = vm.assign_to(id.clone(), egress).await;
+        let Self { host, pool, id, assignments, egress, .. } = self;
+        // A pooled VM has ended its snapshot's mounts, so it cannot carry one on.
+        let keeps_a_mount = assignment.mounts.iter().any(|mount| mount.saved.is_some());
+        if !keeps_a_mount && let Some(mut vm) = pool.take(assignment, &id.dir)? {
+            let assigned = vm.assign_to(id.clone(), egress, assignments).await;
             ensure!(!host.fence.has_killed(&id.dir.placement()).await, "its lease has ended");
             match assigned {
                 Ok(()) => return Ok(vm),
@@ -77,7 +80,9 @@ impl HostVmSlot {
         }
         let (head, keys) = (Snapshot::head_of(assignment)?, Keys::decode(&assignment.keys)?);
         let template = &assignment.template_memory;
-        let vm = Vm::start_on_template(host, id.clone(), &head, template, &keys, egress).await?;
+        let vm =
+            Vm::start_on_template(host, id.clone(), &head, template, &keys, egress, assignments)
+                .await?;
         // A broken start command is only logged, since the user may still want the sandbox's files.
         if head.machine.is_none()
             && let Err(error) =
@@ -113,12 +118,12 @@ impl VmSlot for HostVmSlot {
     async fn claim(&self) -> Result<Box<dyn RunningVm>> {
         let vm = self.handed_over.take(&self.id.dir.placement());
         let mut vm = vm.context("no VM was handed over to it")?;
-        vm.wake_as(self.id.clone(), &self.egress).await?;
+        vm.wake_as(self.id.clone(), &self.egress, &self.assignments).await?;
         Ok(self.attach(vm, UsageMeter::start))
     }
 
     async fn adopt(&self, _: &Assignment) -> Result<Box<dyn RunningVm>> {
-        let vm = Vm::adopt(&self.host, self.id.clone(), &self.egress).await?;
+        let vm = Vm::adopt(&self.host, self.id.clone(), &self.egress, &self.assignments).await?;
         Ok(self.attach(vm, UsageMeter::resume))
     }
 

@@ -189,6 +189,10 @@ pub trait RunningVm: Send + Sync {
         interrupted: bool,
     ) -> Result<Box<dyn StandbyVm>>;
 
+    /// Has the guest hand over what it closed on its volumes, which the VM's end then commits. It
+    /// takes a bounded time.
+    async fn flush_volumes(&self) {}
+
     async fn check_health(&self) -> GuestHealth;
 
     /// Samples the guest's activity. It takes a bounded time, and works on a paused guest too.

@@ -11,11 +11,12 @@ use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use coppice_mesh::Link;
 use coppice_proto::{
-    CommandId,
+    Code, CommandId, Error,
     agent::{
         ActivateRequest, CONTROL_LINK, CopyOutRequest, Defaults, Done, Event, Exit, FollowRequest,
         FreeBlocks, MAX_FREE_EXTENTS, MountRequest, PORT, RunRequest, Segment, SettleRequest,
         SignalRequest, StatusReply, StatusRequest, SyncReply, SyncRequest, UnmountRequest, Upload,
+        VolumeMount, VolumeMounts,
         control_client::ControlClient,
         event,
         layers_client::LayersClient,
@@ -72,7 +73,7 @@ impl Agent {
         let calls = u32::try_from(limits::OPEN_CALLS).unwrap_or(u32::MAX);
         let connector = tower::service_fn(move |_| {
             let slot = slot.clone();
-            async move { io::Result::Ok(TokioIo::new(connect(&slot).await)) }
+            async move { io::Result::Ok(TokioIo::new(connect(&slot, PORT).await)) }
         });
         let channel = Endpoint::from_static("http://agent")
             .initial_stream_window_size(STREAM_WINDOW)
@@ -118,19 +119,20 @@ impl Agent {
     }
 
     /// Tells the guest the time and its name, and reseeds its random generator. One that has just
-    /// been booted or restored is also given the `egress_root` to trust.
-    pub async fn activate(&self, hostname: &str, egress_root: Option<&str>) -> Result<()> {
+    /// been booted or restored is also given the `egress_root` to trust. It returns the
+    /// agent's protocol.
+    pub async fn activate(&self, hostname: &str, egress_root: Option<&str>) -> Result<u32> {
         let sent = time::Instant::now();
-        self.activate_once(hostname, egress_root).await?;
+        let protocol = self.activate_once(hostname, egress_root).await?;
         if sent.elapsed() > MAX_CLOCK_LAG {
             // The time in the request went stale while the guest booted or waited for pages, so
             // send it again.
             self.activate_once(hostname, None).await?;
         }
-        Ok(())
+        Ok(protocol)
     }
 
-    async fn activate_once(&self, hostname: &str, egress_root: Option<&str>) -> Result<()> {
+    async fn activate_once(&self, hostname: &str, egress_root: Option<&str>) -> Result<u32> {
         let now = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH)?;
         let request = ActivateRequest {
             sandbox_id: hostname.to_owned(),
@@ -139,7 +141,22 @@ impl Agent {
             restored: egress_root.is_some(),
             egress_root: egress_root.unwrap_or_default().to_owned(),
         };
-        self.control().activate(request).await.map(drop).map_err(agent_error)
+        Ok(self.control().activate(request).await.map_err(agent_error)?.get_ref().protocol)
+    }
+
+    /// Mounts these volumes, and unmounts all others.
+    pub async fn set_volume_mounts(&self, mounts: Vec<VolumeMount>) -> Result<()> {
+        let set = self.control().set_volume_mounts(VolumeMounts { mounts }).await;
+        set.map(drop).map_err(|status| match Error::from(status.clone()).code {
+            // The image has a file in a mount's way, for example.
+            code @ Code::InvalidRequest => code.because(agent_error(status).to_string()).into(),
+            _ => agent_error(status),
+        })
+    }
+
+    /// Has the guest hand the host every file that was closed on a volume.
+    pub async fn flush_volumes(&self) -> Result<()> {
+        self.control().flush_volumes(Done {}).await.map(drop).map_err(agent_error)
     }
 
     /// Has the guest flush its disk, for at most `limit`. With `zero_freed` it first zeroes the
@@ -312,11 +329,12 @@ fn agent_error(status: Status) -> anyhow::Error {
     anyhow::anyhow!("the guest's agent answered {message:?}")
 }
 
-async fn connect(slot: &NetworkSlot) -> TcpStream {
+/// Tries until the guest accepts a connection to that port of its control link.
+pub(super) async fn connect(slot: &NetworkSlot, port: u16) -> TcpStream {
     let attempt = || async {
         let socket = slot.socket().await?;
         socket.set_nodelay(true)?;
-        let connecting = socket.connect(SocketAddr::from((CONTROL_LINK.guest_ip, PORT)));
+        let connecting = socket.connect(SocketAddr::from((CONTROL_LINK.guest_ip, port)));
         anyhow::Ok(time::timeout(CONNECT_TIMEOUT, connecting).await??)
     };
     let mut attempts = FuturesUnordered::from_iter([attempt()]);

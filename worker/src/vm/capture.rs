@@ -15,6 +15,10 @@ use super::{
 };
 
 const SAVE_TIMEOUT: Duration = Duration::from_secs(600);
+/// How long freezing a guest's volumes may take, and again saving them. Its changes there wait
+/// meanwhile. A step gives up sooner, since commands wait for it.
+const VOLUMES_TIMEOUT: Duration = Duration::from_secs(30);
+const STEP_VOLUMES_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_DEVICE_STATE_BYTES: u64 = 16 << 20;
 
 /// A diff that later captures leave as it is.
@@ -30,19 +34,28 @@ impl Vm {
     /// Each copy is laid over the one before until [`Self::commit_capture`], so a diff that is
     /// never committed is part of the next.
     pub async fn capture(&mut self) -> Result<Diff> {
+        self.capture_with(Some(VOLUMES_TIMEOUT)).await
+    }
+
+    /// As [`Self::capture`], but the diff has only the disk. So it does not wait for any volume.
+    pub async fn capture_disk(&mut self) -> Result<Diff> {
+        Ok(Diff { machine: None, ..self.capture_with(None).await? })
+    }
+
+    async fn capture_with(&mut self, volumes_limit: Option<Duration>) -> Result<Diff> {
         let recording = self.recording.take().map(Recording::finish);
         let listing = self.disk.merge(&self.liveness).await;
-        self.sync_and_pause(listing).await?;
+        self.sync_and_pause(listing, volumes_limit).await?;
         if let Some(recording) = recording {
             self.working_set = recording.await;
         }
-        self.copy_out().await
+        self.copy_out(volumes_limit).await
     }
 
     /// Pauses the guest for [`Self::capture_in_layers`], as any snapshot does.
     pub async fn pause_for_snapshot(&mut self) -> Result<()> {
         let recording = self.recording.take().map(Recording::finish);
-        self.sync_and_pause(ListFree::IfFreed).await?;
+        self.sync_and_pause(ListFree::IfFreed, Some(VOLUMES_TIMEOUT)).await?;
         if let Some(recording) = recording {
             self.working_set = recording.await;
         }
@@ -60,8 +73,14 @@ impl Vm {
         if let Some(Stall::Failing(cause)) = self.liveness.stall().await {
             bail!("the guest waits for the store: {cause}");
         }
+        if let Some(cause) = self.volume_stall().await {
+            bail!("the guest waits for a volume: {cause}");
+        }
         let listing = if trim { ListFree::IfFreed } else { ListFree::Never };
         let disk_synced = self.sync(SYNC_TIMEOUT, trim, listing).await?;
+        if let Some(mounts) = &mut self.mounts {
+            mounts.freeze(STEP_VOLUMES_TIMEOUT).await?;
+        }
         self.paused_for_step_at = Some(Instant::now());
         self.pause_vcpus(disk_synced).await
     }
@@ -75,7 +94,9 @@ impl Vm {
         &mut self,
     ) -> Result<impl Future<Output = Result<LayeredDiff>> + use<>> {
         let since = self.disk.last_seal();
-        let mut diff = self.copy_out().await?;
+        let is_step = self.paused_for_step_at.is_some();
+        let volumes_limit = if is_step { STEP_VOLUMES_TIMEOUT } else { VOLUMES_TIMEOUT };
+        let mut diff = self.copy_out(Some(volumes_limit)).await?;
         self.disk.forget_listing();
         self.working_set = None;
         let memory_bytes = self.id.size.memory_bytes();
@@ -88,10 +109,19 @@ impl Vm {
             let written = written.iter().flat_map(|it| &it.ranges).map(|it| it.end - it.start);
             anyhow::Ok(LayeredDiff { bytes: moved + written.sum::<u64>(), diff })
         };
-        Ok(async { spawn_blocking(finish).await?.context("setting the changes aside") })
+        Ok(async {
+            let layered = spawn_blocking(finish).await?.context("setting the changes aside")?;
+            // A capture whose volumes were not saved could never be uploaded, so it fails now.
+            if let Some(machine) = &layered.diff.machine {
+                machine.saved_mounts().await?;
+            }
+            Ok(layered)
+        })
     }
 
-    async fn copy_out(&mut self) -> Result<Diff> {
+    /// Given a limit, it also begins to save the guest's frozen volumes.
+    async fn copy_out(&mut self, volumes_limit: Option<Duration>) -> Result<Diff> {
+        let mounts = self.mounts.as_mut().zip(volumes_limit).map(|(it, limit)| it.save(limit));
         let dir = &self.id.dir;
         let pages = dir.begin_save()?;
         let save = self.liveness.with_timeout(SAVE_TIMEOUT, self.monitor.save(pages));
@@ -119,6 +149,7 @@ impl Vm {
                 freed,
                 devices,
                 lookups,
+                mounts,
                 working_set: self.working_set.as_ref().map(Message::encode_to_vec),
             }),
         })

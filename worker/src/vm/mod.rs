@@ -11,6 +11,7 @@ mod free_blocks;
 pub mod inspect;
 mod liveness;
 mod memory_layers;
+pub mod mounts;
 pub mod snapshot;
 mod standby;
 mod start;
@@ -20,11 +21,14 @@ mod working_set;
 use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use coppice_proto::cluster::Size;
+use coppice_proto::cluster::{Assignment, Size};
 use coppice_storage::ImageRef;
 use coppice_telemetry::Phase;
 use prost::Message;
-use tokio::time::Instant;
+use tokio::{
+    sync::watch,
+    time::{Instant, timeout},
+};
 
 pub use self::{
     agent::{Agent, Destination},
@@ -37,6 +41,7 @@ pub use self::{
 use self::{
     console::Console,
     disk_changes::{DiskChanges, ListFree},
+    mounts::Mounts,
     snapshot::Keys,
     working_set::{Recording, WorkingSet},
 };
@@ -51,6 +56,8 @@ use crate::{
 const ASSIGN_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a guest may take to flush its disk before it is paused regardless.
 const SYNC_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a guest that is about to be ended may take to hand over what it closed on its volumes.
+const FLUSH_VOLUMES_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long a VMM or an agent may take to answer.
 pub const RESPONSE_TIMEOUT: Duration = Duration::from_secs(30);
 /// Pauses for steps may put a guest's clock this far behind before it is set again.
@@ -77,6 +84,8 @@ pub struct Vm {
     /// The image that the pager lays the disk's layers over, if known.
     disk_base: Option<ImageRef>,
     disk: DiskChanges,
+    /// Absent if it has no volume.
+    mounts: Option<Mounts>,
     /// When the pause under way began, if it is for a step.
     paused_for_step_at: Option<Instant>,
     /// The length of such pauses since the guest's clock was set.
@@ -101,7 +110,12 @@ enum RunState {
 
 impl Vm {
     /// Takes over the VM that an earlier worker process left in the directory.
-    pub async fn adopt(host: &Arc<Host>, id: Identity, egress: &EgressAttachment) -> Result<Self> {
+    pub async fn adopt(
+        host: &Arc<Host>,
+        id: Identity,
+        egress: &EgressAttachment,
+        assignments: &watch::Receiver<Assignment>,
+    ) -> Result<Self> {
         let dir = &id.dir;
         let cgroup = dir.cgroup();
         ensure!(!cgroup.was_oom_killed(), OutOfMemory);
@@ -119,7 +133,8 @@ impl Vm {
         if let Err(error) = egress.connect(slot.clone(), Vec::new()).await {
             tracing::warn!("{error:#}");
         }
-        Ok(Self::new(host, id, slot, liveness, None))
+        let mounts = Mounts::adopt(host, &slot, assignments);
+        Ok(Self { mounts, ..Self::new(host, id, slot, liveness, None) })
     }
 
     fn new(
@@ -136,6 +151,7 @@ impl Vm {
             agent: Agent::new(slot.clone()),
             slot,
             disk: DiskChanges::default(),
+            mounts: None,
             paused_for_step_at: None,
             clock_lag: Duration::ZERO,
             lookups: Vec::new(),
@@ -167,18 +183,27 @@ impl Vm {
 
     /// Gives a pooled VM to a sandbox, whose directory already [links](Directory::stand_for) to the
     /// VM's.
-    pub async fn assign_to(&mut self, id: Identity, egress: &EgressAttachment) -> Result<()> {
+    pub async fn assign_to(
+        &mut self,
+        id: Identity,
+        egress: &EgressAttachment,
+        assignments: &watch::Receiver<Assignment>,
+    ) -> Result<()> {
         self.id = id;
         let lookups = std::mem::take(&mut self.lookups);
         let activate = self
             .liveness
             .with_timeout(ASSIGN_TIMEOUT, self.agent.activate(&self.id.hostname, None));
+        let activate =
+            Mounts::start(&self.host, &self.slot, &self.agent, Some(assignments), &[], activate);
+        let activate = self.liveness.with_timeout(RESPONSE_TIMEOUT, activate);
         let connect = Phase::Uplink.of(egress.connect(self.slot.clone(), lookups));
         // The first flush of a new layer also syncs the link that makes this VM a sandbox's.
         let seal = self.liveness.pager.client.seal(&self.liveness.name);
         let (activated, connected, sealed) = tokio::join!(Phase::Wake.of(activate), connect, seal);
         sealed?;
-        activated.and(connected)
+        self.mounts = activated?;
+        connected
     }
 
     pub fn agent(&self) -> &Agent {
@@ -201,6 +226,19 @@ impl Vm {
         matches!(self.run_state, RunState::Paused { .. })
     }
 
+    /// Why the guest is waiting for a volume, if it is.
+    pub async fn volume_stall(&self) -> Option<String> {
+        self.mounts.as_ref()?.stall().await
+    }
+
+    /// Has a running guest hand over what it closed on its volumes, within a short limit.
+    pub async fn flush_volumes(&self) {
+        if self.mounts.is_some() && self.run_state == RunState::Running {
+            let flush = self.liveness.while_alive(self.agent.flush_volumes());
+            _ = timeout(FLUSH_VOLUMES_TIMEOUT, flush).await;
+        }
+    }
+
     /// The pager attached a pooled VM with the pool's keys, which do not open the sandbox's own
     /// snapshots. This gives the sandbox's keys to a VM that was claimed from a pool or standby.
     pub async fn add_keys_if_claimed(&self, keys: &Keys) -> Result<()> {
@@ -212,18 +250,25 @@ impl Vm {
 
     /// Stops the vCPUs. The guest flushes its disk first, as it cannot once it is paused.
     pub async fn pause(&mut self) -> Result<()> {
-        self.sync_and_pause(self.disk.listing_for_pause()).await
+        self.sync_and_pause(self.disk.listing_for_pause(), None).await
     }
 
-    /// A guest that fails to flush is paused regardless.
-    async fn sync_and_pause(&mut self, listing: ListFree) -> Result<()> {
+    /// A guest that fails to flush is paused regardless. Given a limit, it also freezes the guest's
+    /// volumes for a capture, and fails with the guest still running if that takes longer.
+    async fn sync_and_pause(
+        &mut self,
+        listing: ListFree,
+        freeze_within: Option<Duration>,
+    ) -> Result<()> {
         self.paused_for_step_at = None;
         let disk_synced = match self.run_state {
-            RunState::Paused { .. } => return Ok(()),
-            RunState::Unknown => false,
+            RunState::Paused { .. } | RunState::Unknown => false,
             RunState::Running => self.sync(SYNC_TIMEOUT, true, listing).await.unwrap_or(false),
         };
-        self.pause_vcpus(disk_synced).await
+        if let Some((mounts, limit)) = self.mounts.as_mut().zip(freeze_within) {
+            mounts.freeze(limit).await?;
+        }
+        if self.is_paused() { Ok(()) } else { self.pause_vcpus(disk_synced).await }
     }
 
     /// Has a running guest flush its disk, and returns whether that ended within `limit`.
@@ -254,6 +299,9 @@ impl Vm {
     }
 
     pub async fn resume(&mut self) -> Result<()> {
+        if let Some(mounts) = &mut self.mounts {
+            mounts.thaw();
+        }
         if self.run_state == RunState::Running {
             return Ok(());
         }

@@ -11,7 +11,7 @@ use bytes::Bytes;
 use coppice_pager::Sealed;
 use coppice_proto::{
     UploadId,
-    cluster::{self, Assignment, Captured, Class, Images, Size},
+    cluster::{self, Assignment, Captured, Class, Images, SavedMount, Size},
 };
 use coppice_storage::{
     Change, DataKey, ImageDiff, ImageRef, KeyId, Keyring, PageHints, Store, Upload,
@@ -21,6 +21,7 @@ use tokio::task::spawn_blocking;
 use super::{
     DiskDiff,
     memory_layers::{MemoryLayers, sparse_change},
+    mounts::PendingSave,
 };
 
 /// Less changed memory than this is stored as it is. Searching it for pages that are stored already
@@ -70,6 +71,7 @@ pub struct MemorySnapshot {
     pub working_set: Option<ImageRef>,
     /// The names that the guest had looked up, one a line.
     pub lookups: Option<ImageRef>,
+    pub mounts: Vec<SavedMount>,
 }
 
 impl Snapshot {
@@ -83,6 +85,7 @@ impl Snapshot {
                 devices: ImageRef::from_bytes(&machine.devices)?,
                 working_set: optional(&machine.working_set).transpose()?,
                 lookups: optional(&machine.lookups).transpose()?,
+                mounts: machine.mounts.clone(),
             })
         });
         let disk = ImageRef::from_bytes(&images.disk)?.grown(size.disk_bytes());
@@ -102,6 +105,7 @@ impl Snapshot {
             devices: encode(&machine.devices),
             working_set: machine.working_set.as_ref().map(encode).unwrap_or_default(),
             lookups: machine.lookups.as_ref().map(encode).unwrap_or_default(),
+            mounts: machine.mounts.clone(),
         });
         Images { disk: encode(&self.disk), machine }
     }
@@ -128,6 +132,7 @@ pub struct MachineDiff {
     pub freed: Vec<Range<u64>>,
     pub devices: Vec<u8>,
     pub lookups: Vec<String>,
+    pub mounts: Option<PendingSave>,
     /// Without a new one, the parent's is kept.
     pub working_set: Option<Vec<u8>>,
 }
@@ -179,15 +184,16 @@ impl Diff {
         };
         let lookups = machine.lookups.join("\n");
         let lookups = (!lookups.is_empty()).then_some(lookups.as_bytes());
-        let ((disk, memory), devices, working_set, lookups) = tokio::try_join!(
+        let ((disk, memory), devices, working_set, lookups, mounts) = tokio::try_join!(
             images,
             async { Ok(upload.write_bytes(&machine.devices).await?) },
             write_optional(upload, machine.working_set.as_deref()),
             write_optional(upload, lookups),
+            machine.saved_mounts(),
         )?;
         let working_set = working_set.or_else(|| parent.machine.as_ref()?.working_set.clone());
         let class = machine.class.clone();
-        let machine = MemorySnapshot { class, memory, devices, working_set, lookups };
+        let machine = MemorySnapshot { class, memory, devices, working_set, lookups, mounts };
         Ok(Snapshot { disk, machine: Some(machine) })
     }
 
@@ -198,6 +204,12 @@ impl Diff {
 }
 
 impl MachineDiff {
+    /// Waits until the guest's volumes are committed, and their sessions are stored.
+    pub async fn saved_mounts(&self) -> Result<Vec<SavedMount>> {
+        let Some(pending) = self.mounts.clone() else { return Ok(Vec::new()) };
+        Ok(pending.await?.mounts.to_vec())
+    }
+
     async fn memory_diff(
         &self,
         since: Option<Sealed>,

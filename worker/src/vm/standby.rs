@@ -3,9 +3,11 @@
 use std::mem::take;
 
 use anyhow::{Result, ensure};
+use coppice_proto::cluster::Assignment;
 use coppice_telemetry::Phase;
+use tokio::sync::watch;
 
-use super::{ASSIGN_TIMEOUT, Agent, EgressAttachment, Identity, RunState, Vm};
+use super::{ASSIGN_TIMEOUT, Agent, EgressAttachment, Identity, RunState, Vm, mounts::Mounts};
 
 impl Vm {
     /// Detaches a paused VM from the egress gateway, which resets its connections and leaves
@@ -17,6 +19,9 @@ impl Vm {
         let lags = id.dir.files().lag.metadata().is_ok_and(|lag| lag.len() > 0);
         ensure!(!lags, "its VMM has been slow to reply");
         host.gateway.detach(id.dir.name()).await?;
+        if let Some(mounts) = self.mounts.take() {
+            mounts.detach().await?;
+        }
         // When it wakes, the agent ends every connection but the one that wakes it, and with them
         // their calls. A connection with no calls is kept, which saves a handshake.
         if interrupted {
@@ -28,7 +33,12 @@ impl Vm {
     /// Runs a standby VM for the placement `id`, whose directory already links to the VM's.
     ///
     /// It syncs nothing. The disk has no layer, and the first flush of a new one syncs the link.
-    pub async fn wake_as(&mut self, id: Identity, egress: &EgressAttachment) -> Result<()> {
+    pub async fn wake_as(
+        &mut self,
+        id: Identity,
+        egress: &EgressAttachment,
+        assignments: &watch::Receiver<Assignment>,
+    ) -> Result<()> {
         self.id = id;
         let Self { host, id, slot, monitor, agent, liveness, lookups, .. } = self;
         // As in a restore, the guest's programs must find the network there when they first run.
@@ -39,9 +49,10 @@ impl Vm {
         id.dir.unmark_paused()?;
         let steps = async {
             Phase::Resume.of(monitor.resume()).await?;
-            Phase::Wake.of(agent.activate(&id.hostname, Some(&root))).await
+            let activate = agent.activate(&id.hostname, Some(&root));
+            Phase::Wake.of(Mounts::start(host, slot, agent, Some(assignments), &[], activate)).await
         };
-        liveness.with_timeout(ASSIGN_TIMEOUT, steps).await?;
+        self.mounts = liveness.with_timeout(ASSIGN_TIMEOUT, steps).await?;
         self.run_state = RunState::Running;
         Ok(())
     }

@@ -11,11 +11,13 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use coppice_pager::{Attach, Pager};
+use coppice_proto::cluster::Assignment;
 use coppice_storage::ImageRef;
 use coppice_telemetry::{Counter, Phase};
 use futures::future::{OptionFuture, join, join3, try_join};
 use prost::Message;
 use tokio::{
+    sync::watch,
     task::{spawn_blocking, yield_now},
     time::timeout,
 };
@@ -23,6 +25,7 @@ use tokio::{
 use super::{
     EgressAttachment, Identity, Liveness, RunState, Vm,
     console::Console,
+    mounts::Mounts,
     snapshot::{Keys, Snapshot},
     working_set::{self, Recording, WorkingSet},
 };
@@ -78,6 +81,8 @@ struct StartRequest<'a> {
     from: &'a Snapshot,
     keys: &'a Keys,
     egress: Option<&'a EgressAttachment>,
+    /// Only a sandbox has these, which name its volumes.
+    assignments: Option<&'a watch::Receiver<Assignment>>,
 }
 
 impl Vm {
@@ -91,11 +96,12 @@ impl Vm {
         keys: &Keys,
         egress: Option<&EgressAttachment>,
     ) -> Result<Self> {
-        StartRequest { host, id, from, keys, egress }.run(&[]).await
+        StartRequest { host, id, from, keys, egress, assignments: None }.run(&[]).await
     }
 
-    /// As [`Self::start`], but on the memory file of the image `template`, if that is not empty and
-    /// the guest's memory differs little from it. The image must be kept for as long as the VM.
+    /// As [`Self::start`], for a sandbox. It runs on the memory file of the image `template`, if that
+    /// is not empty and the guest's memory differs little from it. The image must be kept for as long
+    /// as the VM.
     pub async fn start_on_template(
         host: &Arc<Host>,
         id: Identity,
@@ -103,8 +109,10 @@ impl Vm {
         template: &[u8],
         keys: &Keys,
         egress: &EgressAttachment,
+        assignments: &watch::Receiver<Assignment>,
     ) -> Result<Self> {
-        StartRequest { host, id, from, keys, egress: Some(egress) }.run(template).await
+        let (egress, assignments) = (Some(egress), Some(assignments));
+        StartRequest { host, id, from, keys, egress, assignments }.run(template).await
     }
 }
 
@@ -176,7 +184,7 @@ impl StartRequest<'_> {
         saved: &RestoreInputs,
         difference: Option<TemplateDifference>,
     ) -> Result<(Vm, Launch)> {
-        let Self { host, id, from, keys, egress } = self;
+        let Self { host, id, from, keys, egress, .. } = self;
         let Identity { dir, size, .. } = id;
         let slot = Phase::Slot.of(host.slots.take()).await?;
         let uid = slot.uid();
@@ -289,16 +297,18 @@ impl StartRequest<'_> {
 
     /// Waits until the guest takes commands.
     async fn wake(&self, vm: &mut Vm, launch: &Launch) -> Result<()> {
-        let Vm { liveness, monitor, agent, .. } = &mut *vm;
+        let Vm { liveness, monitor, agent, slot, .. } = &mut *vm;
         let steps = async {
             // A disk that is still being built gets no egress root CA yet, because the image's own
             // CAs must be there first.
             let is_unfinished = self.egress.is_none() && launch.boot.is_some();
             let root = if is_unfinished { String::new() } else { self.host.gateway.root().await? };
-            let wake = Phase::Wake.of(agent.activate(&self.id.hostname, Some(&root)));
-            try_join(wake, monitor.finish_start(launch)).await
+            let activate = agent.activate(&self.id.hostname, Some(&root));
+            let had = self.from.machine.as_ref().map_or(&[][..], |machine| &machine.mounts);
+            let wake = Mounts::start(self.host, slot, agent, self.assignments, had, activate);
+            try_join(Phase::Wake.of(wake), monitor.finish_start(launch)).await
         };
-        liveness.with_timeout(START_TIMEOUT, steps).await?;
+        (vm.mounts, ()) = liveness.with_timeout(START_TIMEOUT, steps).await?;
         vm.run_state = RunState::Running;
         if launch.boot.is_none() {
             let written = launch.overlay.as_ref().map(|overlay| overlay.ranges.clone());

@@ -513,6 +513,9 @@ impl Sandbox {
         if self.is_saved_and_paused() {
             self.removal.halted.cancel();
         }
+        if let Some(vm) = self.vm.live() {
+            vm.flush_volumes().await;
+        }
         let can_stand_by = self.can_stand_by();
         let vm = match std::mem::replace(&mut self.vm, VmState::Stopped { exit: None }) {
             VmState::Live(vm) if can_stand_by => Some(vm),

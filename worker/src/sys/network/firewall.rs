@@ -4,7 +4,7 @@
 
 use anyhow::{Context, Result};
 use coppice_egress::{DNS_PORT, SYNTHETIC_NETWORK, SYNTHETIC_PREFIX_LEN, TCP_PORT};
-use coppice_proto::agent::{CONTROL_LINK, Link, PORT, USER_LINK};
+use coppice_proto::agent::{CONTROL_LINK, Link, PORT, USER_LINK, VOLUME_PORT};
 use nftables::{
     batch::Batch,
     expr::{Expression, Meta, MetaKey, NamedExpression, Payload, PayloadField, Prefix},
@@ -60,7 +60,7 @@ fn rules() -> Batch<'static> {
 
     let accept = || Statement::Accept(None);
     let (user, control) = (|rest| from(USER_LINK, rest), |rest| from(CONTROL_LINK, rest));
-    let to_worker = is(field("ip", "daddr"), text(CONTROL_LINK.host_ip));
+    let to_worker = || is(field("ip", "daddr"), text(CONTROL_LINK.host_ip));
     let refuse = Reject::new(Some(RejectType::ICMP), Some(RejectCode::PortUnreach));
     let admit = vec![
         user(vec![protocol("tcp"), accept()]),
@@ -71,7 +71,8 @@ fn rules() -> Batch<'static> {
         // Reject instead of dropping, so that a client that tries QUIC falls back to TCP at once.
         user(vec![protocol("udp"), Statement::Reject(Some(refuse))]),
         // The gateway listens at the other link's address, so it is out of reach from this one.
-        control(vec![to_worker, port("tcp", "sport", PORT), accept()]),
+        control(vec![to_worker(), port("tcp", "sport", PORT), accept()]),
+        control(vec![to_worker(), port("tcp", "sport", VOLUME_PORT), accept()]),
     ];
     let divert = vec![
         user(vec![port("udp", "dport", DNS_PORT), redirect(DNS_PORT)]),

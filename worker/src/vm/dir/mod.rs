@@ -352,6 +352,12 @@ impl VmDir {
         if let Err(error) = host.gateway.detach(&self.name).await {
             tracing::error!(vm = self.name, "ending its connections: {error:#}");
         }
+        if let Err(error) = super::mounts::sync(host, &self.name).await {
+            tracing::error!(vm = self.name, "committing what it closed on a volume: {error:#}");
+        }
+        if let Err(error) = host.volumes.detach(&self.name).await {
+            tracing::error!(vm = self.name, "closing its volumes: {error:#}");
+        }
         cgroup.remove().await
     }
 
