@@ -46,22 +46,22 @@ async fn a_pool_grows_with_a_burst_of_creates(t: &TestEnv) -> Result<()> {
     body.await.and(remove_pool(t).await)
 }
 
-async fn set_pool(t: &TestEnv, pool: SetPool) -> Result<Pool> {
+pub async fn set_pool(t: &TestEnv, pool: SetPool) -> Result<Pool> {
     Ok(t.api().set_pool("base", &pool.memory_mib(MEMORY_MIB)).await?)
 }
 
-async fn pool(t: &TestEnv) -> Result<Pool> {
+pub async fn pool(t: &TestEnv) -> Result<Pool> {
     t.api().pools().await?.pop().context("there is no pool")
 }
 
 /// Leaves the shared server as the other tests expect it.
-async fn remove_pool(t: &TestEnv) -> Result<()> {
+pub async fn remove_pool(t: &TestEnv) -> Result<()> {
     set_pool(t, SetPool::target(0)).await?;
     until("the pool to go", async || Ok(pooled_vmms(t).is_empty())).await
 }
 
 /// An entry for each pooled VM that no sandbox has claimed, with its VMM if that has started.
-fn pooled_vmms(t: &TestEnv) -> Vec<Option<Process>> {
+pub fn pooled_vmms(t: &TestEnv) -> Vec<Option<Process>> {
     t.vms().iter().filter(|vm| vm.belongs_to("pool")).map(|vm| vm.vmm().ok()).collect()
 }
 

@@ -24,7 +24,7 @@ cases! {
 }
 
 /// A worker takes a moment to report what it has adopted.
-async fn serves_again(guest: &Guest) -> Result<()> {
+pub async fn serves_again(guest: &Guest) -> Result<()> {
     let answer =
         eventually("the sandbox to take commands", async || match guest.run("true").await {
             Err(error) if error.retryable() => Ok(None),

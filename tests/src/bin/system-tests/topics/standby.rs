@@ -38,7 +38,7 @@ cases! {
 const LONG_S: u32 = 3600;
 
 /// Runs `test` with standby on. A restart is much quicker than a new `coppice dev`.
-async fn with_standby(t: &TestEnv, test: impl Future<Output = Result<()>>) -> Result<()> {
+pub async fn with_standby(t: &TestEnv, test: impl Future<Output = Result<()>>) -> Result<()> {
     t.restart_with_standby(LONG_S).await?;
     let outcome = catch_panic_and_hang(test).await;
     let restored = async {
@@ -51,14 +51,14 @@ async fn with_standby(t: &TestEnv, test: impl Future<Output = Result<()>>) -> Re
 }
 
 /// Returns the VMM that stays.
-async fn stand_by(guest: &Guest) -> Result<Process> {
+pub async fn stand_by(guest: &Guest) -> Result<Process> {
     let vmm = guest.vm()?.vmm()?;
     assert_eq!(guest.suspend().await?.state, SandboxState::Suspended);
     ensure!(vmm.is_alive(), "its VM was not kept");
     Ok(vmm)
 }
 
-async fn wake(guest: &Guest, vmm: Process) -> Result<()> {
+pub async fn wake(guest: &Guest, vmm: Process) -> Result<()> {
     assert_eq!(guest.resume().await?.state, SandboxState::Running);
     ensure!(guest.vm()?.vmm()? == vmm, "it was restored, though it had a standby VM");
     Ok(())

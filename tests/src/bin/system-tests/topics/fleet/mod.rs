@@ -6,6 +6,7 @@ mod gateways;
 mod history;
 mod loadtest;
 mod metrics;
+mod mounts;
 mod placement;
 mod runbook;
 mod schedulers;
@@ -18,6 +19,7 @@ mod templates;
 mod traces;
 mod trust;
 mod undo;
+mod volume_recovery;
 mod webhooks;
 mod workers;
 
@@ -39,6 +41,7 @@ pub fn cases() -> Vec<Case> {
     let topics = [
         placement::cases(),
         backups::cases(),
+        volume_recovery::cases(),
         undo::cases(),
         runbook::cases(),
         gateways::cases(),
@@ -55,6 +58,7 @@ pub fn cases() -> Vec<Case> {
         starts::cases(),
         stored_files::cases(),
         steps::cases(),
+        mounts::cases(),
         webhooks::cases(),
         schedulers::cases(),
     ];
