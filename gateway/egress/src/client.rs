@@ -15,7 +15,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use coppice_proto::network::{Host, IpNet};
+use coppice_proto::network::{Host, IpNet, ProxyLogin};
 use futures::future::BoxFuture;
 use http::{Request, Response, Uri};
 use http_body_util::{BodyExt, combinators::UnsyncBoxBody};
@@ -94,6 +94,13 @@ impl HttpClient {
     /// Replaces the addresses of the fleet's nodes, which are refused even where they are public.
     pub fn set_fleet(&self, ranges: Vec<IpNet>) {
         self.connector.outbound.address_filter.set_fleet(ranges);
+    }
+
+    /// Replaces the login for the upstream proxy, if there is one.
+    pub fn set_proxy_login(&self, login: Option<ProxyLogin>) {
+        if let Some(proxy) = &self.connector.outbound.proxy {
+            proxy.set_login(login);
+        }
     }
 
     /// Tells whether a request to this URL would be allowed now, and connects to nothing.

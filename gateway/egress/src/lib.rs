@@ -27,12 +27,13 @@
 //! | `sandbox` | One sandbox's rules, limits and log |
 //! | `client` | The HTTP client for a node's own requests |
 //! | `gateway` | What all sandboxes share: blocked ranges, resolver, proxy, certificates and pipes |
-//! | The rest | Settings, errors, refusals and socket helpers |
+//! | The rest | Settings, errors, refusals, socket helpers, and what any daemon of the worker needs |
 
 mod client;
 mod config;
 mod connection;
 mod control;
+pub mod daemon;
 mod datagrams;
 mod dns;
 mod dns_framing;

@@ -14,11 +14,9 @@ use coppice_proto::network::{
 };
 use tokio::{net::UnixStream, time::timeout};
 
-use super::{
-    frame,
-    wire::{self, Call, Failure, Reply, Request},
-};
+use super::wire::{self, Call, Failure, Reply, Request};
 use crate::{
+    daemon,
     error::{Error, Result},
     sockets::Sockets,
 };
@@ -168,8 +166,8 @@ impl Egress {
 async fn exchange(stream: &mut UnixStream, call: Call, descriptors: &[RawFd]) -> Result<Reply> {
     let request = Request { version: wire::VERSION, call: Some(call) };
     let reply = timeout(CALL_TIMEOUT, async {
-        frame::send(stream, &request, descriptors).await?;
-        io::Result::Ok(frame::receive::<Reply>(stream).await?.0)
+        daemon::send(stream, &request, descriptors).await?;
+        io::Result::Ok(daemon::receive::<Reply>(stream).await?.0)
     });
     let reply = reply.await.map_err(|_| Error::Stuck)?.map_err(Error::Gone)?;
     match reply.failure {

@@ -2,6 +2,5 @@
 //! descriptors, as gRPC cannot.
 
 pub mod client;
-mod frame;
 pub mod service;
 mod wire;

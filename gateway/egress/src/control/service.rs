@@ -15,12 +15,9 @@ use parking_lot::Mutex;
 use tokio::net::UnixStream;
 use tokio_util::sync::CancellationToken;
 
-use super::{
-    frame,
-    wire::{self, Call, Failure, Reply, Request},
-};
+use super::wire::{self, Call, Failure, Reply, Request};
 use crate::{
-    datagrams,
+    daemon, datagrams,
     gateway::Gateway,
     listeners::Listeners,
     sandbox::{Protocol, Rules, Sandbox},
@@ -56,13 +53,13 @@ impl Service {
     /// Answers one client's calls until it hangs up.
     pub async fn answer(self: Arc<Self>, mut stream: UnixStream) {
         while let Some(Ok((request, descriptors))) =
-            self.finished.run_until_cancelled(frame::receive(&mut stream)).await
+            self.finished.run_until_cancelled(daemon::receive(&mut stream)).await
         {
             let reply = self.call(request, descriptors).await;
             let reply =
                 reply.unwrap_or_else(|why| Reply { failure: Some(why), ..Reply::default() });
             self.finish_if_retired();
-            if frame::send(&mut stream, &reply, &[]).await.is_err() {
+            if daemon::send(&mut stream, &reply, &[]).await.is_err() {
                 return;
             }
         }

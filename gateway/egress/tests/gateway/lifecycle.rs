@@ -238,7 +238,7 @@ pub async fn every_thread_runs_without_privilege() {
 pub async fn a_second_gateway_and_a_garbled_call_leave_the_first_serving() {
     let harness = Harness::new().await;
     let second = gateway_command(harness.socket().parent().unwrap(), &[]).output().await.unwrap();
-    assert!(String::from_utf8_lossy(&second.stderr).contains("another gateway has it"));
+    assert!(String::from_utf8_lossy(&second.stderr).contains("another process has it"));
 
     let mut garbled = UnixStream::connect(harness.socket()).await.unwrap();
     garbled.write_all(&[0xff; 4]).await.unwrap();
