@@ -4,6 +4,7 @@
 //! Nothing here does I/O, and only [`authority`] uses randomness.
 
 pub mod authority;
+mod bucket;
 mod credential;
 mod host;
 mod policy;
@@ -13,6 +14,7 @@ mod secret;
 mod tests;
 mod upstream;
 
+pub use bucket::{BucketKeys, BucketLocation};
 pub use host::{Host, Name};
 pub use ipnet::IpNet;
 pub use policy::{Allowed, Denied, Policy};

@@ -38,15 +38,13 @@ use parking_lot::Mutex;
 use tokio::{sync::Notify, time::timeout};
 use tokio_util::sync::CancellationToken;
 
-use self::{
-    backlog::Backlog, delivery_log::DeliveryLog, format::Signer, receivers::Receivers,
-    sender::Sender,
-};
+use self::{backlog::Backlog, delivery_log::DeliveryLog, format::Signer, sender::Sender};
 use super::{
     context::Context,
     events::EventLog,
     proposer::{KeyedMutex, Proposer},
     revocations::RevocationLogger,
+    tenant_http,
     validate::{self, invalid},
 };
 use crate::{
@@ -66,7 +64,6 @@ pub struct Webhooks {
     proposer: Arc<Proposer>,
     events: Arc<EventLog>,
     revocations: Arc<RevocationLogger>,
-    receivers: Arc<Receivers>,
     /// Keyed by id.
     senders: Mutex<HashMap<String, SenderHandle>>,
     /// Held for a tenant from a change until its sender has restarted.
@@ -94,7 +91,6 @@ impl Webhooks {
             proposer: proposer.clone(),
             events: events.clone(),
             revocations: revocations.clone(),
-            receivers: Arc::new(Receivers::new(cx)),
             senders: Mutex::default(),
             changing: KeyedMutex::default(),
             deleted: Notify::new(),
@@ -242,7 +238,7 @@ impl Webhooks {
         let uri = uri.ok_or_else(|| {
             invalid(format!("`url` must be an HTTP or HTTPS URL of at most {URL_BYTES} bytes"))
         })?;
-        self.receivers.check(&uri).await
+        tenant_http::check_url(&self.cx, "url", &uri).await
     }
 
     /// Stops a webhook's sender, and starts one with its present settings if it still exists. The
@@ -272,7 +268,6 @@ impl Webhooks {
         let sender = Sender {
             cx: self.cx.clone(),
             events: self.events.clone(),
-            receivers: self.receivers.clone(),
             webhook,
             backlog: backlog.clone(),
             log: Arc::clone(&log),

@@ -27,12 +27,13 @@ use super::{
     backlog::{Attempt, Backlog, MAX_AGE_DAYS, sandbox_of},
     delivery_log::DeliveryLog,
     format::{self, Signer},
-    receivers::Receivers,
+    receivers,
 };
 use crate::{
     leader::{
         context::Context,
         events::{EventBatch, EventLog},
+        tenant_http,
     },
     raft::now_ms,
     stored::{Command, Position, SaveWebhookProgress, Webhook},
@@ -53,7 +54,6 @@ pub static ATTEMPTS: Counter<1> =
 pub struct Sender {
     pub cx: Arc<Context>,
     pub events: Arc<EventLog>,
-    pub receivers: Arc<Receivers>,
     pub webhook: Webhook,
     pub backlog: Arc<Mutex<Backlog>>,
     pub log: Arc<DeliveryLog>,
@@ -180,7 +180,8 @@ impl Sender {
         }
         let signer = signer.as_ref().map_err(ToString::to_string)?;
         let request = signer.request(&self.webhook.info, &attempt.event, now_ms);
-        self.receivers.send(request.map_err(|error| error.to_string())?).await
+        let request = request.map_err(|error| error.to_string())?;
+        receivers::send(tenant_http::client(&self.cx).await, request).await
     }
 
     /// The log is saved before the progress. So while the bucket works, an event that will not be
