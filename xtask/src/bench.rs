@@ -72,7 +72,8 @@ pub fn run(binaries: &Binaries, options: &Options) -> Result<()> {
 }
 
 fn on_this_host(bin: &BinDir, options: &Options, earlier: Option<EarlierBuild>) -> Result<()> {
-    tools::packages(&[tools::BUSYBOX, tools::ETCD, tools::HAPROXY, tools::IP, tools::RESTIC])?;
+    tools::packages(&[tools::BUSYBOX, tools::HAPROXY, tools::IP])?;
+    tools::packages(&[tools::ETCD, tools::FUSE, tools::RCLONE, tools::RESTIC])?;
     let cache = Cache::open()?;
     let mut variables = system::prepare(bin, Vmm::best(), &cache)?;
     if let Some(EarlierBuild { binary, is_baseline }) = earlier {

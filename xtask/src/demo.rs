@@ -56,6 +56,7 @@ impl Tour {
         self.undo_a_mistake()?;
         self.pause_under_a_process()?;
         self.copy_a_result_out()?;
+        self.outlive_a_sandbox()?;
         let copies = self.branch_a_process()?;
         self.outlive_a_restart(&copies[0])?;
 
@@ -138,6 +139,24 @@ impl Tour {
         let report = fs::read_to_string(self.0.scratch().join("report.csv"))?;
         print!("$ cat report.csv\n{report}");
         expect(&report, REPORT)
+    }
+
+    fn outlive_a_sandbox(&self) -> Result<()> {
+        say("Put that report in a volume, and name this version of it.");
+        self.coppice("volume create results")?;
+        self.coppice("cp report.csv volume/results:/")?;
+        self.coppice("volume version create results first")?;
+
+        say("Let another sandbox add a line. The sandbox ends, and the volume keeps the change.");
+        let script = "echo oak,1 >>/data/report.csv";
+        self.typed(&["run", "--volume", "results:/data", "--", "bash", "-c", script])?;
+        let latest = self.coppice("file cat volume/results /report.csv")?;
+        expect(&latest, &format!("{REPORT}oak,1"))?;
+
+        say("The version is as it was.");
+        let first = self.coppice("file cat volume/results@first /report.csv")?;
+        expect(&first, REPORT.trim_end())?;
+        self.coppice("volume rm results").map(drop)
     }
 
     fn branch_a_process(&self) -> Result<[String; 3]> {

@@ -15,6 +15,7 @@ mod snapshot;
 mod soak;
 mod timeline;
 mod uploads;
+mod volumes;
 mod workload;
 
 use anyhow::{Result, ensure};
@@ -75,6 +76,10 @@ const ALL: &[Bench] = &[
     bench!("pager/faults", Host, pager::faults),
     bench!("pager/disk", Host, pager::disk::against_direct_io),
     bench!("pager/idle", Host, pager::idle::hundred_vms),
+    bench!("volumes/large", Host, volumes::files::large),
+    bench!("volumes/small", Host, volumes::files::small),
+    bench!("volumes/mount", Host, volumes::sizes::mount),
+    bench!("volumes/copy", Guests, volumes::sizes::copy_and_create),
     bench!("egress/relay", Host, egress::speed::relay),
     bench!("egress/tls", Host, egress::speed::tls),
     bench!("egress/idle", Host, egress::idle::slots),
