@@ -253,6 +253,27 @@ tests:
       - { eval_time: 9m, expr: *firing, exp_samples: [] }
       - { eval_time: 12m, expr: *firing, exp_samples: [{ labels: '{alertname="CoppiceWebhookEventsAbandoned"}', value: 1 }] }
 
+  - name: a mount may wait briefly, and its server may be upgraded but not crash
+    interval: 1m
+    input_series:
+      - *leader
+      - { series: 'coppice_worker_stalled_volume_mounts', values: 0 1 0 0 2x4 0x20 }
+      - { series: 'coppice_worker_volume_server_restarts_total{cause="upgrade"}', values: 0 1x28 }
+      - { series: 'coppice_worker_volume_server_restarts_total{cause="crash"}', values: 0x14 1x14 }
+    promql_expr_test:
+      - { eval_time: 2m, expr: *firing, exp_samples: [] }
+      - { eval_time: 7m, expr: *firing, exp_samples: [{ labels: '{alertname="CoppiceVolumesStalled"}', value: 1 }] }
+      - { eval_time: 17m, expr: *firing, exp_samples: [{ labels: '{alertname="CoppiceVolumeServerCrashing"}', value: 1 }] }
+
+  - name: collection may skip volumes for a few rounds, but not for hours
+    interval: 1m
+    input_series:
+      - { series: 'coppice_raft_is_leader{job="coppice-scheduler"}', values: 1x130 }
+      - { series: 'coppice_collection_skipped_volumes', values: 1x130 }
+    promql_expr_test:
+      - { eval_time: 60m, expr: *firing, exp_samples: [] }
+      - { eval_time: 125m, expr: *firing, exp_samples: [{ labels: '{alertname="CoppiceVolumesNotCollected"}', value: 1 }] }
+
   - name: descriptors run low
     interval: 1m
     input_series:

@@ -79,6 +79,29 @@ groups:
           summary: On {{ $labels.instance }}, {{ $value }} sandboxes are stalled waiting for the bucket.
           runbook: docs/runbook.md#bucket-outage
 
+      - alert: CoppiceVolumesStalled
+        expr: coppice_worker_stalled_volume_mounts > 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: On {{ $labels.instance }}, {{ $value }} mounts of volumes are waiting for the bucket or the leader.
+          runbook: docs/runbook.md#bucket-outage
+
+      - alert: CoppiceVolumeServerCrashing
+        expr: increase(coppice_worker_volume_server_restarts_total{cause="crash"}[15m]) > 0
+        labels: { severity: critical }
+        annotations:
+          summary: The volume server on {{ $labels.instance }} has died, with the changes that it had not committed.
+          runbook: docs/monitoring.md#alerts
+
+      - alert: CoppiceVolumesNotCollected
+        expr: max(coppice_collection_skipped_volumes) > 0
+        for: 2h
+        labels: { severity: warning }
+        annotations:
+          summary: Garbage collection has skipped volumes for two hours, so the bucket keeps growing.
+          runbook: docs/monitoring.md#alerts
+
       - alert: CoppicePagerCrashing
         expr: sum by (job, instance) (increase(coppice_pager_restarts_total{cause!="upgrade"}[15m])) > 0
         labels: { severity: warning }
