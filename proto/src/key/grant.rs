@@ -1,7 +1,7 @@
 //! What an API key may do. Gateways and the scheduler both decide with these functions.
 //!
 //! A key's [`Grant`] has a [`Scope`], which says what it may do, and a reach, which says to which
-//! sandboxes. A child key starts from its parent's grant and can only add limits to it, so at any
+//! sandboxes and volumes. A child key starts from its parent's grant and can only add limits to it, so at any
 //! moment it reaches a subset of what its parent does, however labels change.
 
 use std::collections::BTreeMap;
@@ -13,8 +13,15 @@ use crate::{
 };
 
 type Labels = BTreeMap<String, String>;
+/// Volumes' ids, each with whether it may only be read.
+type Volumes = BTreeMap<String, bool>;
 
-static FULL: Grant = Grant { scope: Scope::Manage as i32, sandbox: None, labels: Labels::new() };
+static FULL: Grant = Grant {
+    scope: Scope::Manage as i32,
+    sandbox: None,
+    labels: Labels::new(),
+    volumes: Volumes::new(),
+};
 
 impl Scope {
     pub fn name(self) -> &'static str {
@@ -36,9 +43,9 @@ impl Grant {
         *self == FULL
     }
 
-    /// Whether the key is limited to one sandbox or to labels.
+    /// Whether the key is limited to one sandbox, to labels or to volumes.
     pub fn is_limited(&self) -> bool {
-        self.sandbox.is_some() || !self.labels.is_empty()
+        self.sandbox.is_some() || !self.labels.is_empty() || !self.volumes.is_empty()
     }
 
     pub fn allows(&self, scope: Scope) -> bool {
@@ -65,7 +72,11 @@ impl Grant {
         if !self.is_limited() {
             return Ok(());
         }
-        let limit = if self.sandbox.is_some() { "one sandbox" } else { "labels" };
+        let limit = match self.sandbox {
+            Some(_) => "one sandbox",
+            None if self.labels.is_empty() => "volumes",
+            None => "labels",
+        };
         Err(Code::Forbidden
             .because(format!("an API key that is limited to {limit} cannot {action}")))
     }
@@ -88,20 +99,35 @@ impl Grant {
         }
     }
 
-    /// The grant of a child key. Whatever is not given stays as it is, and `sandbox` is an id.
+    /// The grant of a child key. Whatever is not given stays as it is, except that a child for fewer
+    /// sandboxes gets only the volumes that it names. `sandbox` is an id.
     pub fn narrow(
         &self,
         scope: Option<Scope>,
         sandbox: Option<String>,
         mut labels: Labels,
+        mut volumes: Volumes,
     ) -> Result<Self> {
         let scope = scope.unwrap_or(self.scope());
         self.require_scope(scope)?;
         if self.sandbox.is_some() && sandbox.is_some() && sandbox != self.sandbox {
             self.require_whole_tenant("make a key for another sandbox")?;
         }
+        if sandbox.is_none() && labels.is_empty() && volumes.is_empty() {
+            volumes.clone_from(&self.volumes);
+        }
+        if let Some((id, _)) = volumes.iter().find(|(id, read_only)| !self.grants(id, **read_only))
+        {
+            self.require_whole_tenant(&format!("grant more than it was granted of volume {id}"))?;
+        }
         self.add_labels_to(&mut labels)?;
-        Ok(Self { scope: scope.into(), sandbox: sandbox.or_else(|| self.sandbox.clone()), labels })
+        let sandbox = sandbox.or_else(|| self.sandbox.clone());
+        Ok(Self { scope: scope.into(), sandbox, labels, volumes })
+    }
+
+    /// Whether the key may read the volume with this id, and write it too unless `read_only` is set.
+    pub fn grants(&self, volume: &str, read_only: bool) -> bool {
+        !self.is_limited() || self.volumes.get(volume).is_some_and(|only| read_only || !only)
     }
 }
 
@@ -155,6 +181,7 @@ mod tests {
                     scope: scope.into(),
                     sandbox: sandbox.map(str::to_owned),
                     labels,
+                    volumes: Volumes::new(),
                 };
                 grants.extend(every_label_set().into_iter().map(grant));
             }
@@ -167,7 +194,7 @@ mod tests {
         for parent in every_grant() {
             for asked in every_grant() {
                 let Grant { sandbox, labels, .. } = asked.clone();
-                let child = parent.narrow(Some(asked.scope()), sandbox, labels);
+                let child = parent.narrow(Some(asked.scope()), sandbox, labels, Volumes::new());
                 assert!(parent.allows(asked.scope()) || child.is_err());
                 for id in ["x", "y", "z"] {
                     for labels in every_label_set() {
@@ -183,8 +210,23 @@ mod tests {
     #[test]
     fn a_child_that_asks_for_nothing_has_its_parents_grant() {
         for parent in every_grant() {
-            assert_eq!(parent.narrow(None, None, Labels::new()).unwrap(), parent);
+            assert_eq!(parent.narrow(None, None, Labels::new(), Volumes::new()).unwrap(), parent);
         }
+    }
+
+    #[test]
+    fn a_child_has_no_more_of_a_volume_than_its_parent() {
+        let volumes = |id: &str, read_only| Volumes::from([(id.to_owned(), read_only)]);
+        let parent =
+            Grant::full().narrow(None, None, Labels::new(), volumes("data", true)).unwrap();
+        assert!(parent.grants("data", true) && !parent.grants("data", false));
+        let child = |sandbox: Option<&str>, volumes| {
+            parent.narrow(None, sandbox.map(Into::into), Labels::new(), volumes)
+        };
+        assert!(child(None, volumes("data", false)).is_err());
+        assert!(child(None, volumes("other", true)).is_err());
+        assert_eq!(child(None, Volumes::new()).unwrap(), parent);
+        assert!(!child(Some("x"), Volumes::new()).unwrap().grants("data", true));
     }
 
     #[test]
