@@ -2,6 +2,7 @@
 
 mod events;
 mod keys;
+mod subscribers;
 mod traces;
 
 use std::{
@@ -11,6 +12,7 @@ use std::{
     time::Duration,
 };
 
+use bytes::Bytes;
 use coppice_proto::{Code, Epoch, Error, Result, SandboxId, cluster::Revocations};
 use parking_lot::Mutex;
 use tokio::{
@@ -20,7 +22,9 @@ use tokio::{
 
 pub use self::events::Event;
 pub use self::keys::KeySubscription;
-use self::{events::EventBuffer, keys::KeyChanges, traces::TraceContexts};
+use self::{
+    events::EventBuffer, keys::KeyChanges, subscribers::Subscribers, traces::TraceContexts,
+};
 use crate::{
     ledger::{Effects, Ledger, Outcome, Ticket},
     stored::{Answer, Position},
@@ -33,6 +37,8 @@ pub enum Topic {
     Worker(String),
     /// Every sandbox, the API keys and the tenants.
     Routes,
+    /// A volume's head.
+    Volume(String),
     Events,
     /// A tenant's part of the event log.
     TenantEvents(String),
@@ -44,6 +50,9 @@ pub enum Topic {
 pub struct Feed {
     pub traces: TraceContexts,
     pub keys: KeyChanges,
+    /// As in [`Effects`].
+    pub changed_volumes: Subscribers<String>,
+    pub replaced_roots: Subscribers<Bytes>,
     inner: Mutex<Inner>,
     next_due: watch::Sender<Option<u64>>,
     revocations: watch::Sender<Revocations>,
@@ -138,6 +147,11 @@ impl Feed {
         }
         if let Some(revocations) = effects.revocations {
             self.revocations.send_replace(revocations);
+        }
+        self.changed_volumes.publish(&effects.changed_volumes);
+        self.replaced_roots.publish(&effects.replaced_roots);
+        for volume in &effects.changed_volumes {
+            inner.notify(&Topic::Volume(volume.clone()), None);
         }
         if effects.keys_changed {
             self.keys.publish(&effects.changed_keys);

@@ -120,16 +120,23 @@ impl Keys {
         policy: Option<&OutboundPolicy>,
     ) -> Result<Vec<SecretValue>> {
         let names = policy.into_iter().flat_map(|policy| &policy.secrets);
-        let secrets = names.filter_map(|name| ledger.secret(tenant, name).ok());
-        let opened = secrets.map(|secret| {
-            let cluster::Secret { name, hosts, .. } = secret.info;
-            let value = self.cluster_key.open(&secret_label(&secret.tenant, &name), &secret.value);
-            match value.ok().and_then(|value| String::from_utf8(value).ok()) {
-                Some(value) => Ok(SecretValue { name, value, hosts }),
-                None => Err(Code::Internal.because(format!("the secret `{name}` does not open"))),
-            }
-        });
-        opened.collect()
+        names.filter_map(|name| self.open_secret(ledger, tenant, name).transpose()).collect()
+    }
+
+    /// Returns `None` if there is no such secret.
+    pub fn open_secret(
+        &self,
+        ledger: &Ledger,
+        tenant: &str,
+        name: &str,
+    ) -> Result<Option<SecretValue>> {
+        let Ok(secret) = ledger.secret(tenant, name) else { return Ok(None) };
+        let cluster::Secret { name, hosts, .. } = secret.info;
+        let value = self.cluster_key.open(&secret_label(tenant, &name), &secret.value);
+        match value.ok().and_then(|value| String::from_utf8(value).ok()) {
+            Some(value) => Ok(Some(SecretValue { name, value, hosts })),
+            None => Err(Code::Internal.because(format!("the secret `{name}` does not open"))),
+        }
     }
 
     /// Generates the root CA that guests trust, with its key sealed.

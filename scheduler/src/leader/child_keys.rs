@@ -1,6 +1,6 @@
 //! The keys that a tenant makes for itself. Each is the child of the key that made it.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use coppice_proto::{
     Call, Code, Error, Result,
@@ -17,7 +17,7 @@ use super::{
     validate::{self, invalid},
 };
 use crate::{
-    ledger::{Index, Ledger, Row, key_id, no_such_key, with_id},
+    ledger::{Index, Ledger, Row, View, key_id, no_such_key, with_id},
     raft::now_ms,
     stored::{Command, Tick},
 };
@@ -113,11 +113,20 @@ pub fn secret_was_shown() -> Error {
     )
 }
 
+/// Limits a key that is given only volumes to the sandboxes that it makes.
+const OWNER_LABEL: &str = "coppice.key";
+
 fn plan_key(ledger: &Ledger, call: &Call, request: &CreateChildKeyRequest) -> Result<ApiKey> {
     let (parent, view, now_ms) = (ledger.calling_key(&call.key)?, ledger.view(call)?, now_ms());
     let sandbox = request.sandbox.as_deref().map(|it| view.sandbox_with_history(it)).transpose()?;
     let scope = request.scope.map(|_| request.scope());
-    let grant = view.grant.narrow(scope, sandbox.map(|it| it.id), request.labels.clone())?;
+    let volumes = granted_volumes(&view, &request.volumes)?;
+    let mut grant =
+        view.grant.narrow(scope, sandbox.map(|it| it.id), request.labels.clone(), volumes)?;
+    // A key that reached every sandbox could use any volume through one that mounts it.
+    if grant.is_limited() && grant.sandbox.is_none() && grant.labels.is_empty() {
+        grant.labels.insert(OWNER_LABEL.into(), key_id(&request.digest));
+    }
     validate::labels("labels", &grant.labels)?;
     let bytes: usize = grant.labels.iter().map(|(name, value)| name.len() + value.len()).sum();
     if bytes > limits::KEY_LABEL_BYTES {
@@ -138,6 +147,19 @@ fn plan_key(ledger: &Ledger, call: &Call, request: &CreateChildKeyRequest) -> Re
     validate::key(&key, now_ms)?;
     check_limits(ledger, &key)?;
     Ok(key)
+}
+
+/// Turns the volumes' names into ids.
+fn granted_volumes(view: &View, asked: &BTreeMap<String, bool>) -> Result<BTreeMap<String, bool>> {
+    if asked.len() > limits::KEY_VOLUMES {
+        return Err(invalid(format!("a key may be granted {} volumes", limits::KEY_VOLUMES)));
+    }
+    let mut granted = BTreeMap::new();
+    for (id_or_name, read_only) in asked {
+        // A volume that is given by both its id and its name gets the lesser access.
+        *granted.entry(view.volume(id_or_name)?.info.id).or_default() |= read_only;
+    }
+    Ok(granted)
 }
 
 fn expiry(parent: &ApiKey, ttl_s: Option<u32>, now_ms: u64) -> Result<Option<u64>> {

@@ -1,9 +1,10 @@
 //! What all of a leader's components share for the length of its term.
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
 use coppice_mesh::{Callee, Link};
 use coppice_proto::{ClusterId, Result, cluster::WorkerInfo};
+use parking_lot::Mutex;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::pins::Pins;
@@ -15,9 +16,13 @@ pub struct Context {
     pub cluster_id: ClusterId,
     pub keys: Keys,
     pub pins: Pins,
+    /// Set once [`super::tenant_http`] has given its client the fleet's addresses.
+    pub http_knows_fleet: tokio::sync::OnceCell<()>,
     /// Cancelled when the term ends.
     pub stop: CancellationToken,
     tasks: TaskTracker,
+    /// Each worker's endpoint and connection.
+    links: Mutex<HashMap<String, (String, Link)>>,
 }
 
 impl Context {
@@ -28,7 +33,17 @@ impl Context {
         keys: Keys,
     ) -> Self {
         let (stop, tasks) = (CancellationToken::new(), TaskTracker::new());
-        Self { replica, config, cluster_id, keys, pins: Pins::default(), stop, tasks }
+        Self {
+            replica,
+            http_knows_fleet: Default::default(),
+            config,
+            cluster_id,
+            keys,
+            pins: Pins::default(),
+            stop,
+            tasks,
+            links: Mutex::default(),
+        }
     }
 
     pub async fn shutdown(&self) {
@@ -60,6 +75,17 @@ impl Context {
         let incarnation = self.replica.read_local(|ledger| ledger.incarnation());
         self.backup_store().claim(self.cluster_id.as_str(), incarnation).await?;
         Ok(self.backup_store())
+    }
+
+    /// A connection that is kept for the term, since a handshake would take longer than a small read.
+    pub fn shared_link(&self, worker: &WorkerInfo) -> Result<Link> {
+        let mut links = self.links.lock();
+        if let Some((_, link)) = links.get(&worker.name).filter(|it| it.0 == worker.endpoint) {
+            return Ok(link.clone());
+        }
+        let link = self.link(worker)?;
+        links.insert(worker.name.clone(), (worker.endpoint.clone(), link.clone()));
+        Ok(link)
     }
 
     pub fn link(&self, WorkerInfo { name, endpoint, .. }: &WorkerInfo) -> Result<Link> {

@@ -4,10 +4,9 @@
 //! answers with a ticket for the gateway. That call to the worker lasts as long as the read, and so
 //! does the pin. Only the capture of a sandbox that may have changed needs a log entry.
 
-use std::{cmp::Reverse, collections::HashMap, sync::Arc, time::Duration};
+use std::{cmp::Reverse, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use coppice_mesh::Link;
 use coppice_proto::{
     Call, Code, Error, Result,
     cluster::{State, WorkerInfo},
@@ -17,7 +16,6 @@ use coppice_proto::{
     },
 };
 use futures::future::try_join_all;
-use parking_lot::Mutex;
 use tokio::time::timeout;
 use tonic::Streaming;
 
@@ -45,8 +43,6 @@ pub struct Disks {
     fleet: Arc<Fleet>,
     proposer: Arc<Proposer>,
     sandboxes: Arc<Sandboxes>,
-    /// Each worker's endpoint and connection. A handshake would take longer than a small read.
-    links: Mutex<HashMap<String, (String, Link)>>,
 }
 
 impl Disks {
@@ -57,7 +53,7 @@ impl Disks {
         sandboxes: &Arc<Sandboxes>,
     ) -> Self {
         let (cx, fleet, proposer) = (cx.clone(), fleet.clone(), proposer.clone());
-        Self { cx, fleet, proposer, sandboxes: sandboxes.clone(), links: Mutex::default() }
+        Self { cx, fleet, proposer, sandboxes: sandboxes.clone() }
     }
 
     pub async fn open(&self, call: &Call, request: &OpenRequest) -> Result<Opened> {
@@ -189,23 +185,13 @@ impl Disks {
         worker: &WorkerInfo,
         request: GrantRequest,
     ) -> Result<(String, Streaming<Granted>)> {
-        let mut client = GrantsClient::new(self.link(worker)?);
+        let mut client = GrantsClient::new(self.cx.shared_link(worker)?);
         let granted = async {
             let mut stream = client.grant(call.request(request)).await?.into_inner();
             Result::<_>::Ok(stream.message().await?.map(|granted| (granted.ticket, stream)))
         };
         let granted = timeout(GRANT_TIMEOUT, granted).await.unwrap_or(Ok(None))?;
         granted.ok_or_else(|| Code::WorkerUnreachable.because("it does not answer"))
-    }
-
-    fn link(&self, worker: &WorkerInfo) -> Result<Link> {
-        let mut links = self.links.lock();
-        if let Some((_, link)) = links.get(&worker.name).filter(|it| it.0 == worker.endpoint) {
-            return Ok(link.clone());
-        }
-        let link = self.cx.link(worker)?;
-        links.insert(worker.name.clone(), (worker.endpoint.clone(), link.clone()));
-        Ok(link)
     }
 }
 

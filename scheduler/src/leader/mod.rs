@@ -6,6 +6,7 @@
 //! uses only the layers below it.
 //!
 //! ```text
+//! volumes/     records, mounts, tickets, commits, heads
 //! workers/     sessions, liveness, rescheduler, drain, reclaim, pools, status
 //! calls        sandboxes, snapshots, timeline, disks, access, tenants, child_keys, queries, watch
 //! templates/   catalog, builds, files, prepare          collector, backups, revocations, timers
@@ -33,6 +34,7 @@ mod sandboxes;
 mod settings;
 mod snapshots;
 mod templates;
+mod tenant_http;
 mod tenant_settings;
 mod tenants;
 mod timeline;
@@ -40,6 +42,7 @@ mod timers;
 mod uploads;
 mod usage;
 mod validate;
+mod volumes;
 mod watch;
 mod webhooks;
 mod workers;
@@ -77,6 +80,7 @@ use self::{
     tenants::Tenants,
     timeline::Timelines,
     usage::UsageMeter,
+    volumes::Volumes,
     watch::Watches,
     webhooks::Webhooks,
     workers::{
@@ -107,6 +111,7 @@ pub struct Leader {
     pub snapshots: Snapshots,
     pub timelines: Timelines,
     pub disks: Disks,
+    pub volumes: Volumes,
     pub access: AccessControl,
     pub tenants: Tenants,
     pub child_keys: ChildKeys,
@@ -152,6 +157,7 @@ impl Leader {
         cx.spawn(leader.pools.clone().reconcile_loop());
         cx.spawn(leader.collector.clone().collect_loop());
         cx.spawn(leader.backups.clone().backup_loop());
+        cx.spawn(leader.volumes.backups.clone().record_loop());
         cx.spawn(leader.usage.clone().cut_loop());
         cx.spawn(leader.revocations.clone().log_loop());
         cx.spawn(leader.webhooks.clone().sweep_loop());
@@ -179,12 +185,14 @@ impl Leader {
         let reclaimer = Arc::new(Reclaimer::new(&cx));
         let rescheduler = Arc::new(Rescheduler::new(&cx, &fleet, &proposer, &sandboxes));
         let sessions = Arc::new(WorkerSessions::new(&cx, &fleet, &pools, &reclaimer, &rescheduler));
-        let collector = Arc::new(Collector::new(&cx));
+        let volumes = Volumes::new(&cx, &fleet, &proposer);
+        let collector = Arc::new(Collector::new(&cx, &volumes.collection));
         Self {
             replica: cx.replica.clone(),
             stop: cx.stop.clone(),
             snapshots: Snapshots::new(&cx, &fleet, &proposer, &sandboxes),
             disks: Disks::new(&cx, &fleet, &proposer, &sandboxes),
+            volumes,
             timelines: Timelines::new(&cx, &fleet, &proposer),
             access: AccessControl::new(&cx, &fleet, &proposer, &builds, &revocations),
             tenants: Tenants::new(&cx, &proposer, &revocations),
@@ -246,6 +254,7 @@ impl Leader {
             self.journals().map(|it| (it.kind.name(), it.backlog_bytes() as u64)),
         );
         self.child_keys.measure(scrape);
+        self.volumes.measure(scrape);
         self.webhooks.measure(scrape);
         let failing = self.replica.read_local(Ledger::failing_checkpoints);
         scrape.gauge(

@@ -223,6 +223,6 @@ impl Answer {
     }
 }
 
-fn other_kind() -> Error {
+pub fn other_kind() -> Error {
     Code::IdempotencyMismatch.because("the idempotency key was used for another kind of request")
 }

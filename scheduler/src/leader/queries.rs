@@ -155,14 +155,14 @@ pub fn page_limit(limit: u32) -> Result<usize> {
 }
 
 /// A cursor is the serial number of the next row to examine.
-struct Paging {
+pub struct Paging {
     from: u64,
     limit: usize,
     newest_first: bool,
 }
 
 impl Paging {
-    fn new(limit: u32, cursor: Option<&str>, newest_first: bool) -> Result<Self> {
+    pub fn new(limit: u32, cursor: Option<&str>, newest_first: bool) -> Result<Self> {
         let limit = page_limit(limit)?;
         let first = if newest_first { u64::MAX } else { 0 };
         let from = cursor.map_or(Ok(first), str::parse).map_err(|_| {
@@ -171,14 +171,14 @@ impl Paging {
         Ok(Self { from, limit, newest_first })
     }
 
-    fn rows<R: Row>(&self, table: &Table<R>, index: Index) -> impl Iterator<Item = R> {
+    pub fn rows<R: Row>(&self, table: &Table<R>, index: Index) -> impl Iterator<Item = R> {
         let up = (!self.newest_first).then(|| table.find_from(index, self.from));
         let down = self.newest_first.then(|| table.find_down_from(index, self.from));
         up.into_iter().flatten().chain(down.into_iter().flatten())
     }
 
     /// Takes each row's serial number, with its item if it matches.
-    fn page<T: Message>(
+    pub fn page<T: Message>(
         &self,
         rows: impl Iterator<Item = (u64, Option<T>)>,
     ) -> (Vec<T>, Option<String>) {

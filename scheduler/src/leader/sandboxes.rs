@@ -153,6 +153,9 @@ impl Sandboxes {
         let lifetime = Some(with_defaults(request.lifetime.unwrap_or_default(), &defaults));
         let mut settings = Settings::new(request, checkpoint_s.map(NonZero::get))?;
         settings.created_by = call.key_id();
+        if !request.volumes.is_empty() {
+            settings.set_mounts(&ledger.view(call)?, &request.volumes)?;
+        }
         settings.note_token_key(ledger, &request.token_key);
         let names_no_policy = request.network.is_none() || request.network_is_implied;
         if let Some(network) = defaults.network.filter(|_| names_no_policy) {
@@ -181,7 +184,7 @@ impl Sandboxes {
                     cached_on: snapshot.worker.as_deref(),
                     ..Requirements::new(size, class, &settings)
                 };
-                (size, place(&requirements)?, source)
+                (size, place(&requirements.restoring(&snapshot.images))?, source)
             }
             source => {
                 let template = match source {

@@ -20,6 +20,7 @@ use super::{
     sandboxes::Sandboxes,
     uploads::RegisteredUpload,
     validate,
+    volumes::mounts,
 };
 use crate::{
     ledger::{Ledger, Usage},
@@ -87,7 +88,8 @@ impl Snapshots {
         let choose = |ledger: &Ledger, sandbox: &Sandbox| -> Result<_> {
             let target = ledger.view(call)?.snapshot(&request.snapshot)?;
             ledger.check_growth(sandbox, target.size())?;
-            let requirements = Requirements::of(sandbox, target.size(), target.info.class);
+            let requirements = Requirements::of(sandbox, target.size(), target.info.class)
+                .restoring(&target.images);
             let requirements = Requirements { cached_on: target.worker.as_deref(), ..requirements };
             let worker = self.fleet.placer(ledger).place(&requirements)?.name.clone();
             // One worker stops the old VM before it starts the new one. Across two workers nothing
@@ -172,6 +174,7 @@ impl Snapshots {
     ) -> Result<Copies> {
         let view = ledger.view(call)?;
         view.check_may_create()?;
+        mounts::check_branch(ledger, &view, source, request.count)?;
         let mut settings = Settings {
             created_by: call.key_id(),
             name: None,
@@ -194,7 +197,7 @@ impl Snapshots {
         let requirements = Requirements {
             cached_on: source.worker().or(source.last_worker.as_deref()),
             is_new: true,
-            ..Requirements::new(size, Some(class), &settings)
+            ..Requirements::new(size, Some(class), &settings).restoring(&source.head)
         };
         let mut placer = self.fleet.placer(ledger);
         let target = |_| {

@@ -136,7 +136,17 @@ fn acting_for(tenant: &str) -> Result<Call> {
 pub fn status(ledger: &Ledger, tenant: cluster::Tenant) -> TenantStatus {
     let Usage { sandboxes, vcpus, memory_mib, snapshots } = ledger.usage_of(&tenant.name);
     let Tenant { defaults, maxima, .. } = ledger.tenants.get(&tenant.name).unwrap_or_default();
-    TenantStatus { tenant: Some(tenant), sandboxes, vcpus, memory_mib, snapshots, defaults, maxima }
+    let volume_bytes = ledger.volumes.usage_of(&tenant.name).bytes();
+    TenantStatus {
+        tenant: Some(tenant),
+        sandboxes,
+        vcpus,
+        memory_mib,
+        snapshots,
+        volume_bytes,
+        defaults,
+        maxima,
+    }
 }
 
 impl From<Tenant> for cluster::Tenant {

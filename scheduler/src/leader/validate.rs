@@ -10,7 +10,8 @@ use coppice_proto::{
     Code, Error, Result, SandboxId, SnapshotId, UploadId,
     cluster::{
         ApiKey, Captured, Class, CreateSnapshotRequest, Heartbeat, Images, Network, Reason,
-        SandboxReport, Size, SizeChoice, StepBatch, WorkerInfo, sandbox_report::Payload,
+        SandboxReport, Size, SizeChoice, StepBatch, VolumeCommit, WorkerInfo,
+        sandbox_report::Payload,
     },
     limits,
     network::Policy,
@@ -33,6 +34,7 @@ const REASON_CODE_BYTES: usize = 64;
 const REASON_BYTES: usize = 8 << 10;
 /// The size of a worker's registration or heartbeat, or of the images that it reports.
 const WORKER_MESSAGE_BYTES: usize = 4 << 10;
+const SAVED_MOUNT_BYTES: usize = 2 << 10;
 /// Deleted sandboxes count against no quota, so those that keep their history have this limit.
 const KEPT_HISTORIES: usize = 10_000;
 const BATCH_SNAPSHOTS: usize = 16;
@@ -304,7 +306,13 @@ pub fn images(captured: &Captured) -> Result<Images> {
         class.is_some() && parts.iter().all(|part| !part.is_empty())
     };
     let machine = images.machine.as_ref();
-    if images.encoded_len() + captured.history.len() > WORKER_MESSAGE_BYTES {
+    let mounts = images.saved_mounts();
+    if mounts.len() > limits::MOUNTS || mounts.iter().any(|it| it.encoded_len() > SAVED_MOUNT_BYTES)
+    {
+        return Err(invalid_images("its saved mounts are too many, or too large"));
+    }
+    let mount_bytes: usize = mounts.iter().map(Message::encoded_len).sum();
+    if images.encoded_len() - mount_bytes + captured.history.len() > WORKER_MESSAGE_BYTES {
         return Err(invalid_images(&format!(
             "their references are over {WORKER_MESSAGE_BYTES} bytes"
         )));
@@ -315,6 +323,18 @@ pub fn images(captured: &Captured) -> Result<Images> {
     let history = Images { disk: captured.history.clone(), machine: None };
     references(&images).and(references(&history)).map_err(|it| invalid_images(&it.message))?;
     Ok(images)
+}
+
+/// Validates a commit, whose root must be readable for the same reason.
+pub fn volume_commit(commit: &VolumeCommit) -> Result<()> {
+    let (Some(root), Some(_)) = (&commit.root, &commit.writer) else {
+        return Err(invalid("a commit needs a writer and a root".into()));
+    };
+    if commit.encoded_len() > WORKER_MESSAGE_BYTES {
+        return Err(invalid(format!("a commit may be at most {WORKER_MESSAGE_BYTES} bytes")));
+    }
+    let tree = Images { disk: root.tree.clone(), machine: None };
+    references(&tree).map(drop).map_err(|it| invalid(format!("the commit's root is unsound: {it}")))
 }
 
 /// Checks a policy, and that each secret in it exists and may go where it is sent.

@@ -88,9 +88,10 @@ impl Sandbox {
         self.settings.outbound.as_ref().filter(|_| !self.is_saving_last_disk())
     }
 
-    /// The names of the secrets that its policy uses.
+    /// The names of the secrets that its policy and its buckets use.
     pub fn secrets(&self) -> impl Iterator<Item = &str> {
-        self.enforced_policy().into_iter().flat_map(|it| &it.secrets).map(String::as_str)
+        let of_policy = self.enforced_policy().into_iter().flat_map(|it| &it.secrets);
+        of_policy.chain(&self.settings.mount_secrets).map(String::as_str)
     }
 
     pub(super) fn network(&self) -> Option<cluster::Network> {

@@ -9,15 +9,18 @@ use std::borrow::Cow;
 
 use coppice_proto::{
     Call, Code, Result,
-    cluster::{ApiKey, CreateRequest, Grant, Network, Scope},
+    cluster::{ApiKey, CreateRequest, Grant, Mount, Network, Scope, VolumeCommit, mount::OnBranch},
     network::Policy,
 };
 
 use super::{
     Index, Ledger, Transaction,
     query::{no_such_sandbox, no_such_snapshot},
+    volumes::no_such_volume,
 };
-use crate::stored::{Command, Sandbox, Settings, Snapshot, SnapshotOptions, create::Source};
+use crate::stored::{
+    Command, Sandbox, Settings, Snapshot, SnapshotOptions, VersionName, Volume, create::Source,
+};
 
 /// The part of the ledger that one API key reaches.
 pub struct View<'a> {
@@ -87,6 +90,71 @@ impl View<'_> {
     }
 }
 
+/// Volumes. A limited key reaches those that were granted to it, and the copies of those that branches
+/// made for the sandboxes that it reaches.
+impl View<'_> {
+    pub fn volume(&self, id_or_name: &str) -> Result<Volume> {
+        let volume = self.ledger.volume(self.tenant, id_or_name)?;
+        if self.reaches_volume(&volume) { Ok(volume) } else { Err(no_such_volume(id_or_name)) }
+    }
+
+    /// Looks up `VOLUME` or `VOLUME@VERSION`, and also returns the version's name.
+    pub fn volume_reference(&self, reference: &str) -> Result<(Volume, Option<String>)> {
+        let Some((volume, version)) = reference.split_once('@') else {
+            return Ok((self.volume(reference)?, None));
+        };
+        let volume = self.volume(volume)?;
+        let version = self.ledger.volume_version(&volume.info.id, version)?.info.name;
+        Ok((volume, Some(version)))
+    }
+
+    pub fn writable_volume(&self, id_or_name: &str) -> Result<Volume> {
+        let volume = self.volume(id_or_name)?;
+        if self.grant.grants(&volume.info.id, false) || self.owns_copy(&volume) {
+            return Ok(volume);
+        }
+        Err(Code::Forbidden.because(format!("the API key may only read volume {id_or_name}")))
+    }
+
+    /// A volume of which the key may delete the whole, or a version.
+    pub fn deletable_volume(&self, id_or_name: &str) -> Result<Volume> {
+        let volume = self.volume(id_or_name)?;
+        if !self.owns_copy(&volume) {
+            self.grant.require_whole_tenant("delete a volume or its versions")?;
+        }
+        Ok(volume)
+    }
+
+    pub fn reaches_volume(&self, volume: &Volume) -> bool {
+        self.grant.grants(&volume.info.id, true) || self.owns_copy(volume)
+    }
+
+    pub fn check_mount(&self, mount: &Mount, read_only: bool) -> Result<()> {
+        match read_only {
+            _ if !self.grant.is_limited() => Ok(()),
+            true => self.volume(&mount.volume).map(drop),
+            false => self.writable_volume(&mount.volume).map(drop),
+        }
+    }
+
+    /// A branch only reads a volume that it copies.
+    pub fn check_branched_mount(&self, mount: &Mount) -> Result<()> {
+        let only_reads = mount.read_only || mount.on_branch() == OnBranch::Copy;
+        self.check_mount(mount, only_reads).or_else(|_| {
+            let path = &mount.path;
+            self.grant.require_whole_tenant(&format!("pass on {path}, which it was not granted"))
+        })
+    }
+
+    fn owns_copy(&self, volume: &Volume) -> bool {
+        let (Some(origin), Some(id)) = (&volume.origin, &volume.info.made_for) else {
+            return false;
+        };
+        let labels = || self.ledger.sandboxes.get(id).unwrap_or_default().settings.labels;
+        self.grant.grants(origin, true) && self.grant.reaches(id, &labels())
+    }
+}
+
 /// The rules that keep a limited key from widening its reach.
 impl View<'_> {
     /// Gives a new sandbox the key's labels, and refuses what the key may not ask for.
@@ -125,6 +193,7 @@ impl View<'_> {
 
     fn check_new_sandbox(&self, settings: &Settings) -> Result<()> {
         self.check_may_create()?;
+        settings.mounts.iter().try_for_each(|mount| self.check_branched_mount(mount))?;
         self.grant.require_labels(&settings.labels)
     }
 
@@ -176,6 +245,14 @@ impl View<'_> {
                     snapshot(id)?;
                 }
                 self.check_new_sandbox(&it.settings)
+            }
+            Command::CreateVersion(VersionName { volume, .. })
+            | Command::RestoreVersion(VersionName { volume, .. })
+            | Command::CommitVolume(VolumeCommit { volume, .. }) => {
+                self.writable_volume(volume).map(drop)
+            }
+            Command::DeleteVolume(volume) | Command::DeleteVersion(VersionName { volume, .. }) => {
+                self.deletable_volume(volume).map(drop)
             }
             Command::SetNetwork(it) if it.outbound.secrets.is_empty() => sandbox(&it.sandbox),
             Command::SetNetwork(it) => {

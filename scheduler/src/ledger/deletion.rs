@@ -124,6 +124,7 @@ impl Transaction<'_> {
                 State::Starting => self.mark_deleted(&mut member, reason.clone()),
                 _ => self.delete_sandbox(&mut member, reason.clone()),
             }
+            self.discard_copies(&member);
         }
         self.answer(caller, Err(reason.clone().into()));
     }
@@ -196,6 +197,7 @@ impl Transaction<'_> {
     }
 
     fn enter_deleted_phase(&self, sandbox: &mut Sandbox) {
+        sandbox.allow_last_commits(self.now_ms, &[]);
         sandbox.phase = Some(Phase::DeletedMs(sandbox.deleted_at_ms().unwrap_or(self.now_ms)));
         sandbox.deleted_while_placed_ms = None;
     }

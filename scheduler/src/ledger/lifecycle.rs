@@ -28,6 +28,7 @@ impl Transaction<'_> {
         Create { target, settings, size, source }: Create,
     ) -> ApplyResult {
         self.ledger.check_name(&self.tenant, settings.name.as_deref(), &target.sandbox)?;
+        self.ledger.check_mounts_exist(&settings)?;
         let mut warm = None;
         let mut sandbox = match source.ok_or(Refusal::Outdated)? {
             Source::Warm(flavor) => {
@@ -201,6 +202,7 @@ impl Transaction<'_> {
         start: Start,
         caller: Caller,
     ) {
+        self.roll_back_volumes(&mut sandbox, &snapshot.images);
         let Sandbox { template, head, disk_synced, parent, size, .. } = child_of(snapshot);
         sandbox = Sandbox { template, head, disk_synced, parent, size, wakeable: false, ..sandbox };
         sandbox.generation += 1;

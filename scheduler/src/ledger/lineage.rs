@@ -60,6 +60,7 @@ impl Transaction<'_> {
     pub(super) fn branch_snapshot(&mut self, branch: BranchSnapshot) -> ApplyResult {
         let BranchSnapshot { snapshot, copies } = branch;
         let snapshot = self.ledger.snapshot(&self.tenant, &snapshot)?;
+        self.ledger.check_mounts_exist(&copies.settings)?;
         let wanted = Usage::running(snapshot.size(), copies.targets.len() as u64);
         self.ledger.check_quota(&self.tenant, Usage::default(), wanted)?;
         let workers = copies.targets.iter().map(|target| &target.worker);
@@ -100,6 +101,7 @@ impl Transaction<'_> {
             let mut copy =
                 self.init_sandbox(child_of(snapshot), target.sandbox, copies.settings.clone());
             copy.branched_from = copy.parent.clone();
+            self.copy_volumes(&mut copy);
             self.start(copy, target.worker, snapshot.size(), start.clone(), caller.clone());
         }
     }

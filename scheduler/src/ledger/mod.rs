@@ -18,6 +18,7 @@ mod key;
 mod lifecycle;
 mod lineage;
 mod metering;
+mod mounts;
 mod outbox;
 mod query;
 mod receipts;
@@ -37,6 +38,7 @@ mod timeline;
 mod timers;
 mod undo;
 mod uploads;
+mod volumes;
 mod webhooks;
 
 use std::{collections::BTreeMap, io};
@@ -54,6 +56,7 @@ pub use self::{
     capacity::{Host, Load, UnfitReason},
     encoded_row::EncodedRow,
     metering::{DAY_MS, HOUR_MS, UsageSinceBackup},
+    mounts::{CommitCheck, volume_is_gone},
     outbox::{JournalSnapshot, Outbox},
     query::has_all,
     restored::Sealed,
@@ -61,14 +64,17 @@ pub use self::{
     table::{Index, Row, Table},
     tenants::Usage,
     uploads::{Holders, Roots},
+    volumes::VolumeTable,
 };
 use self::{
+    cow_map::CowMap,
     events::PendingEvents,
     receipts::{RECEIPT_MS, receipt_key},
 };
 use crate::stored::{
     Answer, Artifact, Build, Caller, Command, Condemned, Entry, Header, Pool, Receipt, Sandbox,
-    Secret, Snapshot, Step, Template, Tenant, Upload, WarmMachine, Webhook, Worker, check_format,
+    Secret, Snapshot, Step, Template, Tenant, Upload, VolumeVersion, WarmMachine, Webhook, Worker,
+    check_format,
 };
 
 #[derive(Debug, Default, PartialEq)]
@@ -94,6 +100,8 @@ pub struct Ledger {
     /// The events that no gateway has yet written to the audit log.
     pub audit_outbox: Outbox,
     pub webhooks: Table<Webhook>,
+    pub volumes: VolumeTable,
+    pub volume_versions: Table<VolumeVersion>,
 
     // The remaining fields are derived from the tables, so that readers need not scan them.
     pub hosts: BTreeMap<String, Host>,
@@ -148,6 +156,10 @@ pub struct Effects {
     pub keys_changed: bool,
     /// The digests of the API keys that were added or removed.
     pub changed_keys: Vec<Bytes>,
+    /// The ids of the volumes that were made, changed or removed.
+    pub changed_volumes: Vec<String>,
+    /// The trees that were those volumes' heads before.
+    pub replaced_roots: Vec<Bytes>,
     /// The complete list of revocations, if it changed.
     pub revocations: Option<Revocations>,
 }
@@ -160,8 +172,8 @@ pub struct Transition {
     pub view: Bytes,
 }
 
-/// The whole ledger, encoded: the header, then each table, then each outbox. After a release, a new
-/// section goes at the very end.
+/// The whole ledger, encoded: the header, then each table, then each outbox, then the volumes and
+/// their versions. After a release, a new section goes at the very end.
 pub type Sections = Vec<Vec<EncodedRow>>;
 
 impl Ledger {
@@ -225,9 +237,11 @@ impl Ledger {
         ];
         let outboxes =
             [&self.event_outbox, &self.usage_outbox, &self.audit_outbox].map(Clone::clone);
+        let volumes = [self.volumes.freeze(), self.volume_versions.freeze()];
         || {
-            let tables = tables.map(|rows| rows.into_vec());
-            [header].into_iter().chain(tables).chain(outboxes.map(Outbox::into_rows)).collect()
+            let (tables, volumes) = (tables.map(CowMap::into_vec), volumes.map(CowMap::into_vec));
+            let outboxes = outboxes.map(Outbox::into_rows);
+            [header].into_iter().chain(tables).chain(outboxes).chain(volumes).collect()
         }
     }
 
@@ -256,6 +270,8 @@ impl Ledger {
             event_outbox: Outbox::load(next())?,
             usage_outbox: Outbox::load(next())?,
             audit_outbox: Outbox::load(next())?,
+            volumes: VolumeTable::load(next())?,
+            volume_versions: Table::load(next())?,
             ..Self::default()
         };
         for worker in workers {
@@ -327,6 +343,12 @@ impl Transaction<'_> {
             Command::BeginBuild(build) => return self.begin_build(build),
             Command::RevokeTokens(sandbox) => return self.revoke_tokens(&sandbox),
             Command::CreateWebhook(create) => return self.create_webhook(create),
+            Command::CreateVolume(create) => return self.create_volume(create),
+            Command::CreateVersion(version) => return self.create_version(version),
+            Command::RestoreVersion(version) => return self.restore_version(&version),
+            Command::DeleteVolume(id) => self.delete_volume(&id)?,
+            Command::DeleteVersion(version) => self.delete_version(&version)?,
+            Command::CommitVolume(commit) => self.commit_volume(commit)?,
             Command::UpdateWebhook(update) => self.update_webhook(update)?,
             Command::DeleteWebhook(id) => self.delete_webhook(id)?,
             Command::SaveWebhookProgress(save) => self.save_webhook_progress(save),

@@ -119,6 +119,7 @@ impl Ledger {
             token_generation: sandbox.token_generation(),
             token_keys: settings.token_keys.clone(),
             created_by: settings.created_by.clone(),
+            volumes: settings.mounts.clone(),
             last_undo: sandbox.last_undo.clone().filter(|it| self.snapshots.contains(&it.snapshot)),
             history_until_unix_ms: sandbox.history_until_ms(),
             retained_until_unix_ms: sandbox.retained_until_ms(),

@@ -241,6 +241,9 @@ impl Transaction<'_> {
         placement.saved_at_rest = (!was_running && self.ledger.has_format_4()).then_some(true);
         sandbox.last_checkpoint_ms = Some(saved_ms);
         let (suspends, is_deleted) = (capture.suspends(), sandbox.is_saving_last_disk());
+        if suspends {
+            sandbox.note_suspend_point();
+        }
         let (id, unnamed) = (capture.capture_ids.snapshot, SnapshotOptions::default());
         match capture.purpose {
             Some(Purpose::Last(_)) => self.keep_last_disk(&mut sandbox, Some(new)),

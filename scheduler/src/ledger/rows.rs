@@ -257,6 +257,7 @@ impl Row for Sandbox {
             listed.extend(self.standby_worker().map(Index::Standby));
         }
         listed.extend(self.held_snapshots().map(Index::Children));
+        listed.extend(self.mount_indexes());
         listed.extend(self.keeps_history().then_some(Index::HistoryKept(tenant)));
         if let Some(placement) = self.placement() {
             listed.push(Index::Worker(&placement.worker));

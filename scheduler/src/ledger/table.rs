@@ -48,14 +48,15 @@ pub enum Index<'a> {
     RunningSteps(&'a str),
     /// A tenant's snapshots of steps, which are not in [`Self::Tenant`].
     StepSnapshots(&'a str),
-    /// What descends directly from a snapshot or names it, or the machines of a template.
+    /// What descends directly from a snapshot or names it, the machines of a template, or the
+    /// versions of a volume.
     Children(&'a str),
     /// The snapshots taken of a sandbox.
     TakenOf {
         tenant: &'a str,
         sandbox: &'a str,
     },
-    /// The placed sandboxes whose policies use a secret.
+    /// The placed sandboxes whose policies or buckets use a secret.
     Secret {
         tenant: &'a str,
         name: &'a str,
@@ -64,6 +65,15 @@ pub enum Index<'a> {
     AllKeys(&'a str),
     /// The API keys that descend from a key, and that key too if it is itself a child.
     KeyFamily(&'a str),
+    /// The sandboxes that mount a volume, in any state but deleted.
+    Mounts(&'a str),
+    /// Those of them that pin this version.
+    Pins {
+        volume: &'a str,
+        version: &'a str,
+    },
+    /// A worker's sandboxes that mount any volume.
+    MountsOn(&'a str),
     /// The rows that a timer will act on, by time.
     Due,
 }
@@ -96,6 +106,9 @@ impl Index<'_> {
             Self::Secret { tenant, name } => format!("x{tenant}\0{name}"),
             Self::AllKeys(tenant) => format!("K{tenant}"),
             Self::KeyFamily(key) => format!("F{key}"),
+            Self::Mounts(volume) => format!("M{volume}"),
+            Self::Pins { volume, version } => format!("P{volume}\0{version}"),
+            Self::MountsOn(worker) => format!("O{worker}"),
             Self::Due => String::new(),
         };
         let hash = blake3::hash(name.as_bytes());

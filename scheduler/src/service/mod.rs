@@ -10,6 +10,7 @@ mod metering;
 mod scheduler;
 mod span;
 mod tenant_settings;
+mod volumes;
 mod webhooks;
 
 use std::{pin::pin, str::FromStr, sync::Arc};
@@ -21,6 +22,7 @@ use coppice_proto::{
         admin_server::AdminServer, catalog_server::CatalogServer, event_log_server::EventLogServer,
         fleet_server::FleetServer, members_server::MembersServer, metering_server::MeteringServer,
         scheduler_server::SchedulerServer, tenant_settings_server::TenantSettingsServer,
+        volume_heads_server::VolumeHeadsServer, volumes_server::VolumesServer,
         webhooks_server::WebhooksServer,
     },
     disks::disks_server::DisksServer,
@@ -52,6 +54,8 @@ pub fn routes(leadership: Arc<Leadership>) -> Routes {
         .add_service(EventLogServer::new(service.clone()))
         .add_service(MeteringServer::new(service.clone()))
         .add_service(DisksServer::new(service.clone()))
+        .add_service(VolumesServer::new(service.clone()))
+        .add_service(VolumeHeadsServer::new(service.clone()))
         .add_service(WebhooksServer::new(service.clone()))
         .add_service(FleetServer::new(service))
 }

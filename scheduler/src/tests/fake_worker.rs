@@ -38,6 +38,12 @@ pub struct FakeWorker {
     pub dirty: Mutex<Vec<(u64, u8)>>,
     /// Fails the next operation or build.
     pub fault: Mutex<Option<Error>>,
+    /// What a capture says that the guest saw of each volume that a branch would copy.
+    pub seen_root: Mutex<Option<VolumeRoot>>,
+    /// The mounts of each sandbox's latest start.
+    pub started_mounts: Mutex<HashMap<String, Vec<AssignedMount>>>,
+    /// What it tells the collector that its mounts hold. While this is `None`, the collector waits.
+    pub volume_pins: watch::Sender<Option<PinnedObjects>>,
     pub builds: Mutex<Vec<BuildRequest>>,
     /// Every update that the worker was sent, in order.
     pub trust: Mutex<Vec<EgressTrust>>,
@@ -63,6 +69,7 @@ impl FakeWorker {
             guest_version: "1".into(),
             confirms_placements: true,
             records_steps: true,
+            mounts_volumes: true,
             folder_id: "first".into(),
             largest: Some(Size { vcpus: 2, memory_mib: 1024, disk_mib: 8192 }),
             memory_mib: CAPACITY * u64::from(Size::DEFAULT.memory_mib),
@@ -83,12 +90,17 @@ impl FakeWorker {
             assignments: Mutex::default(),
             dirty: Mutex::default(),
             fault: Mutex::default(),
+            seen_root: Mutex::default(),
+            started_mounts: Mutex::default(),
+            volume_pins: watch::Sender::new(Some(PinnedObjects::default())),
             builds: Mutex::default(),
             trust: Mutex::default(),
         });
         let incoming = UnixListenerStream::new(listen(&socket));
         let server = Server::builder().add_service(BuilderServer::new(Builds(worker.clone())));
         let server = server.add_service(AssemblyServer::new(Assembler(worker.clone())));
+        let server =
+            server.add_service(volume_pins_server::VolumePinsServer::from_arc(worker.clone()));
         tokio::spawn(server.serve_with_incoming(incoming));
         worker.connect();
         worker
@@ -215,12 +227,33 @@ impl FakeWorker {
         let mut captured = None;
         if let Some(Kind::Capture(capture)) = &operation.kind {
             let disk = &assignment.head.as_ref().unwrap().disk;
-            captured = Some(self.upload(&capture.upload, &assignment.keys, Some(disk)).await);
+            let uploaded = self.upload(&capture.upload, &assignment.keys, Some(disk)).await;
+            let images = captured.insert(uploaded).images.as_mut().unwrap();
+            images.machine.as_mut().unwrap().mounts = self.saved_mounts(&assignment);
+        }
+        if let Some(Kind::Start(_)) = operation.kind {
+            self.started_mounts
+                .lock()
+                .insert(assignment.sandbox.clone(), assignment.mounts.clone());
         }
         let error = self.gate().await.map(Into::into);
         let (operation, base) = (operation.id, assignment.head.clone());
         let finished = Finished { operation, error, captured, base, ..Finished::default() };
         _ = self.report(&assignment, Payload::Finished(finished)).await;
+    }
+
+    fn saved_mounts(&self, assignment: &Assignment) -> Vec<SavedMount> {
+        let saved = |mount: &Mount| SavedMount {
+            path: mount.path.clone(),
+            volume: mount.volume.clone(),
+            root: self
+                .seen_root
+                .lock()
+                .clone()
+                .filter(|_| mount.on_branch() == mount::OnBranch::Copy),
+            ..SavedMount::default()
+        };
+        assignment.mounts.iter().flat_map(|assigned| &assigned.mount).map(saved).collect()
     }
 
     /// With no parent disk, makes an empty one and no machine.
@@ -248,6 +281,19 @@ impl FakeWorker {
             Machine { class: self.info.class.clone(), memory, devices, ..Machine::default() };
         let images = Images { disk: disk.to_bytes().into(), machine: parent.map(|_| machine) };
         Captured { images: Some(images), uploaded_bytes, ..Captured::default() }
+    }
+}
+
+#[tonic::async_trait]
+impl volume_pins_server::VolumePins for FakeWorker {
+    type ListVolumePinsStream = BoxStream<'static, Result<PinnedObjects, Status>>;
+
+    async fn list_volume_pins(
+        &self,
+        _: Request<Empty>,
+    ) -> Result<Response<Self::ListVolumePinsStream>, Status> {
+        let pins = self.volume_pins.subscribe().wait_for(Option::is_some).await.unwrap().clone();
+        Ok(Response::new(Box::pin(futures::stream::iter(pins.map(Ok)))))
     }
 }
 

@@ -24,6 +24,8 @@ mod tenant_settings;
 mod tenants;
 mod timeline;
 mod usage;
+mod volume_storage;
+mod volumes;
 mod webhooks;
 
 use std::{collections::BTreeMap, path::Path, sync::Arc, time::Duration};

@@ -11,7 +11,7 @@ use std::{
 
 use coppice_proto::{
     Code, Error, Result,
-    cluster::{Class, Size, WorkerInfo},
+    cluster::{Class, Images, Size, WorkerInfo},
 };
 
 use super::{
@@ -59,6 +59,8 @@ pub struct Requirements<'a> {
     pub builds_from_steps: bool,
     /// The sandbox has a timeline, which that release cannot record.
     pub records_steps: bool,
+    /// The sandbox mounts volumes, or its memory did. That release knows of none.
+    pub mounts_volumes: bool,
 }
 
 /// How suitable a worker is. Fields are compared in order, so each outweighs all that follow it.
@@ -165,6 +167,7 @@ impl<'a> Placer<'a> {
         }
         if (requirements.builds_from_steps && !info.builds_from_steps)
             || (requirements.records_steps && !info.records_steps)
+            || (requirements.mounts_volumes && !info.mounts_volumes)
         {
             return Err(UnfitReason::NotUpgraded);
         }
@@ -257,6 +260,7 @@ impl<'a> Requirements<'a> {
             headroom: false,
             builds_from_steps: false,
             records_steps: settings.lifetime.timeline.is_some(),
+            mounts_volumes: !settings.mounts.is_empty(),
         }
     }
 
@@ -264,6 +268,13 @@ impl<'a> Requirements<'a> {
     pub fn of(sandbox: &'a Sandbox, size: Size, class: Option<Class>) -> Self {
         let (leaving, cached_on) = (sandbox.placement(), sandbox.last_worker.as_deref());
         Self { leaving, cached_on, ..Self::new(size, class, &sandbox.settings) }
+            .restoring(&sandbox.head)
+    }
+
+    /// Adds what these images need of a worker, if their memory is to be restored.
+    pub fn restoring(mut self, images: &Images) -> Self {
+        self.mounts_volumes |= self.class.is_some() && !images.saved_mounts().is_empty();
+        self
     }
 
     fn home(&self) -> Option<&'a str> {
@@ -294,7 +305,11 @@ impl<'a> Requirements<'a> {
             }
             UnfitReason::NotUpgraded => Code::NoCapacity.because(format!(
                 "{} needs an upgraded worker; try again once there is one",
-                if self.records_steps { "a sandbox with a timeline" } else { "this build" }
+                match (self.mounts_volumes, self.records_steps) {
+                    (true, _) => "a sandbox with volumes",
+                    (_, true) => "a sandbox with a timeline",
+                    _ => "this build",
+                }
             )),
             UnfitReason::Cordoned => Code::NoCapacity.because(format!(
                 "only cordoned workers, such as {name}, suit this sandbox; uncordon or add one"

@@ -1,6 +1,6 @@
 //! The components that talk to workers, and that move sandboxes between them.
 
-mod authorize;
+pub mod authorize;
 pub mod drain;
 pub mod liveness;
 pub mod pools;

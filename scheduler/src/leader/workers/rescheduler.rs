@@ -126,6 +126,7 @@ impl Rescheduler {
         let requirements = Requirements {
             excluded: Some(&placement.worker),
             ..Requirements::new(placement.size, class, &sandbox.settings)
+                .restoring(&placement.origin)
         };
         let worker = self.fleet.placer(ledger).place(&requirements).ok()?.name.clone();
         Some(Command::Reassign(Reassign { sandbox: sandbox.id, epoch: sandbox.epoch, worker }))

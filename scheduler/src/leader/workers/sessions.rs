@@ -35,6 +35,7 @@ use crate::{
         fleet::{Fleet, heartbeat_interval, presence::Liveness},
         queries::MESSAGE_BYTES,
         validate,
+        volumes::mounts,
     },
     ledger::{Index, Ledger},
     stored::{Command, worker::AdminState},
@@ -196,6 +197,7 @@ impl WorkerSessions {
                     assignment.keys =
                         self.cx.keys.keys_to_send(ledger, Some(&assignment.tenant))?;
                     assignment.record = self.reclaimer.sign_record(ledger, sandbox);
+                    assignment.mounts = mounts::assign(ledger, &self.cx.keys, sandbox)?;
                     assignment.incarnation = ledger.incarnation();
                     assignment.claimed_standby = sandbox.claimed_standby();
                     assignment.awaits_rebase = ledger.awaits_rebase(sandbox);

@@ -44,7 +44,7 @@ impl Harness {
 
 fn for_team(team: &str) -> Grant {
     let labels = [("team".to_owned(), team.to_owned())].into();
-    Grant { scope: Scope::Manage.into(), sandbox: None, labels }
+    Grant { scope: Scope::Manage.into(), labels, ..Grant::default() }
 }
 
 #[test]

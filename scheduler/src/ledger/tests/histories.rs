@@ -16,6 +16,7 @@ const QUOTA: Quota = Quota {
     memory_mib: None,
     snapshots: Some(3),
     requests_per_second: None,
+    volume_bytes: None,
 };
 
 struct History {
