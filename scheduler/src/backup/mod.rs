@@ -4,6 +4,7 @@
 mod backup_store;
 mod required_chunks;
 mod revocations;
+pub(crate) mod volume_records;
 
 use std::collections::HashSet;
 
@@ -27,6 +28,8 @@ pub struct Restored {
     pub backup: Backup,
     /// How many of the chunks that the backup references are missing from the store.
     pub missing_chunks: usize,
+    /// How many volumes had changed since the backup, or were made after it.
+    pub recovered_volumes: usize,
 }
 
 /// Lists the backups, oldest first.
@@ -80,10 +83,12 @@ pub async fn restore(
     let incarnation = backup_store.next_incarnation(ledger.incarnation()).await?;
     let later_usage = crate::usage::since_backup(config, &ledger).await?;
     ledger.skip_recorded_usage(head.info.created_unix_ms, later_usage);
+    let recovered_volumes =
+        volume_records::recover(config, &mut ledger, &head.info.id, now_ms()).await?;
     ledger.start_incarnation(incarnation, now_ms());
     ledger.revoke_again(RevocationLog(backup_store).entries().await?, now_ms());
     recovery::write_seed(&config.data_dir, &ledger).map_err(|cause| data_error(config, cause))?;
-    Ok(Restored { backup: head.info, missing_chunks })
+    Ok(Restored { backup: head.info, missing_chunks, recovered_volumes })
 }
 
 fn data_error(config: &Config, cause: std::io::Error) -> Error {

@@ -5,11 +5,11 @@ use std::collections::HashSet;
 
 use bytes::Bytes;
 use coppice_proto::Result;
-use coppice_storage::{Keyring, ObjectName, Store};
+use coppice_storage::{Error, Keyring, ObjectName, Store};
 
 use crate::{
     ledger::Roots,
-    storage::{references, store_error},
+    storage::{reachable_skipping, references},
 };
 
 /// A digest can be short, because a collision only makes the collector keep a chunk for longer.
@@ -28,19 +28,15 @@ impl RequiredChunks {
     pub async fn find(store: &Store, roots: &Roots, keyring: &Keyring) -> Result<Self> {
         let images = roots.images.iter().map(|(_, images)| references(images));
         let images = images.collect::<Result<Vec<_>>>()?.concat();
-        let (mut unwalked, mut digests) = (vec![&images[..]], Vec::new());
-        while let Some(images) = unwalked.pop() {
-            match store.reachable(images, keyring).await {
-                Ok(chunks) => digests.extend(chunks.iter().map(digest)),
-                Err(coppice_storage::Error::Damaged { .. }) if images.len() > 1 => {
-                    unwalked.extend(images.chunks(images.len().div_ceil(2)));
-                }
-                Err(error @ coppice_storage::Error::Damaged { .. }) => {
-                    tracing::warn!(%error, "a backup has a damaged image; run `coppice cluster verify`");
-                }
-                Err(error) => return Err(store_error(error)),
+        let is_skipped = |error: &Error| {
+            let is_damage = matches!(error, Error::Damaged { .. });
+            if is_damage {
+                tracing::warn!(%error, "a backup has a damaged image; run `coppice cluster verify`");
             }
-        }
+            is_damage
+        };
+        let chunks = reachable_skipping(store, &images, keyring, is_skipped).await?;
+        let mut digests = Vec::from_iter(chunks.keys().map(digest));
         digests.sort_unstable();
         digests.dedup();
         Ok(Self(digests.into_flattened().into()))

@@ -3,7 +3,10 @@
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -18,11 +21,15 @@ use coppice_telemetry::{Counter, Scrape};
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
-use super::{context::Context, uploads::RegisteredUpload};
+use super::{
+    context::Context,
+    uploads::RegisteredUpload,
+    volumes::{VolumeCollection, VolumePins},
+};
 use crate::{
     ledger::{Holders, Index, Ledger, Roots},
     raft::now_ms,
-    storage::{references, store_error},
+    storage::{reachable_skipping, references, store_error},
     stored::{
         Command, Compacted, Objects, Snapshot, StoredUsage, close_upload::Product,
         open_upload::Parent,
@@ -41,11 +48,15 @@ pub struct Collector {
     cx: Arc<Context>,
     /// Locked for a round of collection, for a verification and for a backup.
     state: tokio::sync::Mutex<CollectorState>,
+    volumes: Arc<VolumeCollection>,
+    /// The last round had to keep every chunk of every volume.
+    skipped_volumes: AtomicBool,
 }
 
 impl Collector {
-    pub fn new(cx: &Arc<Context>) -> Self {
-        Self { cx: cx.clone(), state: Default::default() }
+    pub fn new(cx: &Arc<Context>, volumes: &Arc<VolumeCollection>) -> Self {
+        let (state, skipped_volumes) = Default::default();
+        Self { cx: cx.clone(), state, volumes: volumes.clone(), skipped_volumes }
     }
 
     pub async fn collect_loop(self: Arc<Self>) {
@@ -91,12 +102,16 @@ impl Collector {
         // before the object was written, so when the roots are read that upload is open, committed
         // or abandoned.
         let objects = store.objects().await.map_err(store_error)?;
+        let survey = self.volumes.survey(&objects).await;
         let (roots, keyring) = self.roots(Holders::First).await?;
-        let images = roots.images.iter().map(|(_, images)| references(images));
-        let images = images.collect::<Result<Vec<_>>>()?.concat();
-        let marked = store.reachable_by_key(&images, &keyring).await.map_err(store_error)?;
+        let pins = self.volumes.finish(survey, &roots).await;
+        self.skipped_volumes.store(pins.is_incomplete, Relaxed);
+        let marked = self.mark(&roots, &pins, &keyring).await?;
         let (live, mut dead): (Vec<_>, Vec<_>) = objects.into_iter().partition(|object| {
-            marked.contains_key(&object.name) || roots.uploads.contains(object.name.upload_id())
+            let name = &object.name;
+            marked.contains_key(name)
+                || roots.uploads.contains(name.upload_id())
+                || pins.keeps(name)
         });
         self.record_stored_bytes(&live, &marked).await?;
         let spared = self.cx.backup_store().spare(&mut dead).await?;
@@ -135,6 +150,32 @@ impl Collector {
             backup_objects: spared.len() as u64,
             backup_bytes: bytes(&spared),
         })
+    }
+
+    /// Fails if a root cannot be read. A pinned image that cannot be read is of no use to its mount
+    /// either, so it does not hold up collection.
+    async fn mark(
+        &self,
+        roots: &Roots,
+        pins: &VolumePins,
+        keyring: &Keyring,
+    ) -> Result<HashMap<ObjectName, KeyId>> {
+        let store = &self.cx.config.store;
+        let images = roots.images.iter().map(|(_, images)| references(images));
+        let images = images.collect::<Result<Vec<_>>>()?.concat();
+        let pinned = Vec::from_iter(pins.images.iter().cloned());
+        // Pinned images share nearly all their nodes with roots, so one walk takes both.
+        match store.reachable_by_key(&[&images[..], &pinned].concat(), keyring).await {
+            Err(error) if !error.is_transient() && !pinned.is_empty() => {}
+            marked => return marked.map_err(store_error),
+        }
+        let mut marked = store.reachable_by_key(&images, keyring).await.map_err(store_error)?;
+        let skip = |error: &coppice_storage::Error| {
+            tracing::warn!(%error, "a mount holds an image that cannot be read");
+            true
+        };
+        marked.extend(reachable_skipping(store, &pinned, keyring, skip).await?);
+        Ok(marked)
     }
 
     /// Each chunk counts once, for the tenant whose key encrypts it. So whatever the roots reach is
@@ -286,6 +327,11 @@ impl Collector {
                 bytes,
             );
         }
+        scrape.gauge(
+            "coppice_collection_skipped_volumes",
+            "Whether the last garbage collection had to keep all data of volumes",
+            self.skipped_volumes.load(Relaxed),
+        );
         let held = self.is_collection_held();
         scrape.gauge(
             "coppice_collection_held",

@@ -333,6 +333,14 @@ impl Transaction<'_> {
         }
     }
 
+    /// Counts an upload that no sandbox made, such as a write to a volume through the API.
+    pub(super) fn count_tenant_upload(&mut self, tenant: &str, uploaded_bytes: u64) {
+        if uploaded_bytes > 0 {
+            let record = UsageRecord { uploaded_bytes: Some(uploaded_bytes), ..Default::default() };
+            self.append_usage(self.now_ms, tenant, &record);
+        }
+    }
+
     fn add_measured(&mut self, sandbox: &mut Sandbox, mut new: MeasuredUsage) {
         if new == MeasuredUsage::default() {
             return;

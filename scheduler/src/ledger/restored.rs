@@ -18,7 +18,7 @@ use coppice_proto::{
 
 use super::{Effects, Index, Ledger, Transaction};
 use crate::stored::{
-    Caller, Operation, PlacementRecord, RestorePoint, Sandbox, Secret, Tenant, Webhook,
+    Caller, Operation, PlacementRecord, RestorePoint, Sandbox, Secret, Tenant, Volume, Webhook,
     sandbox::Phase, start::Cause,
 };
 
@@ -51,6 +51,10 @@ impl Ledger {
         self.usage_outbox.start_incarnation(self.header.revision);
         let workers = Vec::from_iter(self.hosts.keys().cloned());
         let mut txn = self.offline_transaction(now_ms);
+        // A worker may know a later revision than the backup does, and takes no lower one.
+        for mut volume in txn.ledger.volumes.iter_frozen() {
+            txn.put_volume(&mut volume);
+        }
         // Any of those VMs may have run since the backup.
         workers.iter().for_each(|worker| txn.end_standbys_on(worker));
         for sandbox in
@@ -62,6 +66,43 @@ impl Ledger {
             txn.mark_unconfirmed(txn.ledger.sandboxes.get(id.as_str()).unwrap_or_default());
         }
         txn.commit_events();
+    }
+
+    /// Gives a backup's ledger a later state of a volume, and returns whether that differs. Call it
+    /// before [`Self::start_incarnation`]. `tenant` is used only if the ledger lacks it.
+    pub fn recover_volume(
+        &mut self,
+        mut volume: Volume,
+        tenant: &Tenant,
+        backup_id: &str,
+        now_ms: u64,
+    ) -> bool {
+        let mut txn = self.offline_transaction(now_ms);
+        if !txn.ledger.tenants.contains(&tenant.id) {
+            txn.ledger.tenants.put(tenant);
+            txn.mark_keys_changed();
+        }
+        match txn.ledger.volumes.get(&volume.info.id) {
+            Some(known) if known.root == volume.root => return false,
+            Some(mut known) => {
+                if txn.ledger.volume_version(&known.info.id, backup_id).is_err() {
+                    txn.put_version(&known, backup_id.to_owned());
+                }
+                known.root = volume.root;
+                volume = known;
+            }
+            None => {
+                let name = Index::Name { tenant: &tenant.id, name: volume.info.name() };
+                // Whichever volume has the name was deleted before this one was made.
+                for mut deleted in Vec::from_iter(txn.ledger.volumes.find(name)) {
+                    deleted.info.name = None;
+                    txn.put_volume(&mut deleted);
+                }
+                volume.serial = txn.next_serial();
+            }
+        }
+        txn.put_volume(&mut volume);
+        true
     }
 
     /// A transaction with no caller, for a ledger that no scheduler is running yet.

@@ -3,7 +3,7 @@
 //! Images enter the ledger only from an upload that is still open, and otherwise only move from row
 //! to row. So an object that no root reaches and no open upload owns is dead permanently.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use bytes::Bytes;
 use coppice_proto::{
@@ -15,7 +15,7 @@ use prost::Message;
 use super::{Index, Ledger, Transaction, artifacts::expired, pool_key};
 use crate::stored::{
     CloseUpload, Compacted, Condemned, Objects, OpenUpload, Operation, Sandbox, Snapshot, Upload,
-    WarmMachine, close_upload::Product, open_upload::Parent,
+    VolumeVersion, WarmMachine, close_upload::Product, open_upload::Parent,
 };
 
 /// The warm machines kept for each template, not counting those that pools restore.
@@ -28,6 +28,8 @@ pub struct Roots {
     pub images: Vec<(String, Images)>,
     pub snapshots: u64,
     pub uploads: BTreeSet<String>,
+    /// The workers whose mounts may still commit, and until when.
+    pub volume_writers: BTreeMap<String, u64>,
 }
 
 /// Whether the roots list every sandbox and snapshot that holds the same images, or only the first.
@@ -39,6 +41,14 @@ pub enum Holders {
 }
 
 impl Sandbox {
+    /// The workers on which its mounts may commit, and until when.
+    fn volume_writers(&self) -> impl Iterator<Item = (&str, u64)> {
+        let placed = self.worker().filter(|_| !self.settings.mounts.is_empty());
+        let ended = self.mount_state.as_ref().and_then(|state| state.ended.as_ref());
+        let ended = ended.map(|ended| (ended.worker.as_str(), ended.until_ms));
+        placed.map(|worker| (worker, u64::MAX)).into_iter().chain(ended)
+    }
+
     /// Its head, its history, its base disk, and every other image that a VM of it may still read.
     pub fn roots(&self) -> Vec<Images> {
         let placed = self.placement().into_iter();
@@ -64,6 +74,7 @@ impl Ledger {
         let (templates, warm) = (self.templates.iter_frozen(), self.warm.iter_frozen());
         let (uploads, builds, artifacts) =
             (self.uploads.iter_frozen(), self.builds.iter_frozen(), self.artifacts.iter_frozen());
+        let (volumes, versions) = (self.volumes.iter_frozen(), self.volume_versions.iter_frozen());
         move || {
             let mut roots = Roots::default();
             let lone = |holder, disk| (holder, Images { disk, machine: None });
@@ -78,6 +89,10 @@ impl Ledger {
                 roots.images.extend(held.filter(|(_, images)| is_listed(images)));
             }
             for sandbox in sandboxes {
+                for (worker, until_ms) in sandbox.volume_writers() {
+                    let latest_ms = roots.volume_writers.entry(worker.into()).or_default();
+                    *latest_ms = until_ms.max(*latest_ms);
+                }
                 let capture = sandbox.operation().and_then(Operation::capture);
                 roots.uploads.extend(capture.map(|capture| capture.capture_ids.upload.clone()));
                 let steps = sandbox.placement().and_then(|it| it.step_upload.clone());
@@ -85,6 +100,11 @@ impl Ledger {
                 let held = sandbox.roots().into_iter().filter(&mut is_listed);
                 roots.images.extend(held.map(|images| (format!("sandbox {}", sandbox.id), images)));
             }
+            let heads = volumes.map(|it| lone(format!("volume {}", it.info.id), it.root.tree));
+            let versions = versions.map(|VolumeVersion { info, root, .. }| {
+                lone(format!("volume {}@{}", info.volume, info.name), root.tree)
+            });
+            roots.images.extend(heads.chain(versions).filter(|(_, images)| is_listed(images)));
             roots.images.extend(templates.map(|it| lone(format!("template {}", it.name), it.disk)));
             roots
                 .images

@@ -110,6 +110,11 @@ impl Query {
     }
 }
 
+/// A record's field is empty if it has no such thing.
+fn known(field: &str) -> Option<&[u8]> {
+    (!field.is_empty()).then_some(field.as_bytes())
+}
+
 fn start_of_month(unix_ms: u64) -> u64 {
     let month = format!("{:.7}-01T00:00:00Z", Timestamp::from_unix_ms(unix_ms).to_string());
     month.parse().map_or(0, Timestamp::unix_ms)
@@ -195,9 +200,9 @@ impl Sum {
     fn add_at(&mut self, tenant: &[u8], at_ms: u64, record: &UsageRecord, totals: Totals) {
         let period = self.query.period_ms().map(|period| (at_ms - at_ms % period).to_be_bytes());
         let group = match &self.query.by {
-            UsageGrouping::Key => Some(record.key.as_bytes()).filter(|key| !key.is_empty()),
-            UsageGrouping::Template => Some(template_name(&record.template).as_bytes()),
-            UsageGrouping::Sandbox => Some(record.sandbox.as_bytes()),
+            UsageGrouping::Key => known(&record.key),
+            UsageGrouping::Template => known(template_name(&record.template)),
+            UsageGrouping::Sandbox => known(&record.sandbox),
             UsageGrouping::Tenant => Some(tenant),
             UsageGrouping::Label(name) => record.label(name).map(str::as_bytes),
             _ => period.as_ref().map(<[u8; 8]>::as_slice),
