@@ -68,6 +68,9 @@ pub enum CoveragePoint {
     StepKept,
     LastDiskKept,
     EgressCounted,
+    VolumeConflict,
+    VolumeEdited,
+    VolumeFenced,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -77,6 +80,7 @@ pub enum Invariant {
     NoLeaks,
     Idempotent,
     ExactUsage,
+    VolumeIntact,
     /// The cluster works again once its faults have ended.
     Recovers,
     NoPanic,
@@ -90,6 +94,7 @@ impl Display for Invariant {
             Self::NoLeaks => "nothing leaks",
             Self::Idempotent => "a key takes effect once",
             Self::ExactUsage => "usage is exact",
+            Self::VolumeIntact => "a volume holds what was synced",
             Self::Recovers => "the cluster recovers",
             Self::NoPanic => "no node panics",
         })

@@ -21,6 +21,7 @@ mod random;
 mod roles;
 mod system;
 mod users;
+mod volumes;
 mod world;
 
 use std::path::PathBuf;

@@ -21,6 +21,8 @@ pub enum PlantedBug {
     KeptFolder,
     /// A worker starts a sandbox from its last standby VM, whatever has happened since
     StaleStandby,
+    /// Workers do not tell the collector of their mounts' open files and uploads
+    UnpinnedFiles,
 }
 
 impl PlantedBug {

@@ -11,14 +11,20 @@ use std::{
 
 use coppice_mesh::{Dialer, Link, Node, Role, Schedulers};
 use coppice_proto::{
-    Call,
+    Call, Code,
     agent::{Exit, exit},
-    cluster::{Class, Size, WorkerInfo, builder_server::BuilderServer},
+    cluster::{
+        Class, Size, WorkerInfo, builder_server::BuilderServer,
+        volume_pins_server::VolumePinsServer,
+    },
 };
 use coppice_scheduler::{Config, Scheduler};
 use coppice_simulated_workers::{InstantBuilder, SnapshotStore};
 use coppice_storage::{ClusterKey, Store, StoreConfig};
-use coppice_worker::reconciler::{Reconciler, ReconcilerConfig, Revoked, ShutdownLimits};
+use coppice_worker::{
+    HeadCache,
+    reconciler::{Reconciler, ReconcilerConfig, Revoked, ShutdownLimits},
+};
 use http::{Request, Response};
 use object_store::memory::InMemory;
 use tokio_util::sync::CancellationToken;
@@ -34,6 +40,7 @@ use crate::{
     random::{chance, weighted},
     system::FIRST_DATE,
     users::{self, Api},
+    volumes::{self, Model, Mounts},
 };
 
 pub const FOUNDERS: [&str; 3] = ["s1", "s2", "s3"];
@@ -48,6 +55,9 @@ pub struct Environment {
     /// The schedulers' wall clocks agree, and they cut open spans of usage every few seconds. No
     /// event shows a cut, so its effect can be predicted only if no later leader's clock is behind it.
     pub has_true_clocks: bool,
+    /// Two more users share a volume.
+    pub has_volume: bool,
+    volume: Arc<Model>,
     bucket: Arc<InMemory>,
     cluster_key: ClusterKey,
     /// How many sandboxes a worker can hold.
@@ -62,6 +72,8 @@ impl Environment {
             faults_ended: CancellationToken::new(),
             replacement: OnceLock::new(),
             has_true_clocks: chance(30),
+            has_volume: chance(50),
+            volume: Arc::default(),
             bucket: Arc::default(),
             cluster_key: ClusterKey::generate(),
             capacity: rand::random_range(5..=10),
@@ -137,20 +149,26 @@ pub async fn worker(env: Arc<Environment>, name: String, stop: CancellationToken
         disk_mib: 2 * env.capacity * u64::from(disk_mib),
         records_steps: true,
         measures_usage: true,
+        mounts_volumes: true,
         ..WorkerInfo::default()
     };
     let snapshots = SnapshotStore { store: env.store(), class };
-    let builder = serving(Routes::new(BuilderServer::new(InstantBuilder(snapshots.clone()))));
-    let backend = Arc::new(SimulatedBackend::new(env.hosts.clone(), &name, snapshots));
+    let schedulers = schedulers(&env.dialer(Role::Worker, &name));
+    let heads = HeadCache::new(schedulers.clone(), name.clone());
+    let mounts = Arc::new(Mounts::new(env.volume.clone(), heads.clone(), snapshots.clone()));
+    tokio::spawn(async move { heads.poll_loop().await });
+    let services = Routes::new(BuilderServer::new(InstantBuilder(snapshots.clone())));
+    let services = serving(services.add_service(VolumePinsServer::from_arc(mounts.clone())));
+    let backend = Arc::new(SimulatedBackend::new(env.hosts.clone(), &name, snapshots, mounts));
     let reconciler = Arc::new(Reconciler::new(ReconcilerConfig {
-        schedulers: schedulers(&env.dialer(Role::Worker, &name)),
+        schedulers,
         info,
         backend: backend.clone(),
         fence: backend.clone(),
         seed: rand::random(),
         standby_for: Duration::from_secs(weighted(&[(1, 0), (2, 1), (4, 600)])),
     }));
-    let front = (reconciler.clone(), backend, builder);
+    let front = (reconciler.clone(), backend, services);
     env.network.listen(&name, Link::new(service_fn(move |it| answer(front.clone(), it))));
 
     let shut_down = async {
@@ -178,17 +196,23 @@ pub async fn worker(env: Arc<Environment>, name: String, stop: CancellationToken
 }
 
 async fn answer(
-    (reconciler, backend, builder): (Arc<Reconciler>, Arc<SimulatedBackend>, Link),
+    (reconciler, backend, services): (Arc<Reconciler>, Arc<SimulatedBackend>, Link),
     request: Request<Body>,
 ) -> Result<Response<Body>, Status> {
     let mut call = Call::from_headers(request.headers());
     if call.sandbox.is_empty() {
-        return builder.oneshot(request).await;
+        return services.oneshot(request).await;
     }
     if PlantedBug::SkippedEpochCheck.is_planted() {
         call.epoch = backend.epoch_of(&call.sandbox).unwrap_or(call.epoch);
     }
     let (mut visit, guest) = reconciler.enter(&call)?;
+    if let Some(operation) = request.headers().get(volumes::OPERATION).cloned() {
+        let operation = operation.to_str().expect("an operation is plain text");
+        let done = backend.mounts.perform(&reconciler.placement(&call)?, operation).await;
+        done.map_err(|error| Code::Internal.because(format!("{error:#}")))?;
+        return Ok(Response::new(Body::empty()));
+    }
     let command = request.headers().get(users::STEP).and_then(|it| it.to_str().ok());
     let mut step = None;
     if let Some((command, timeline)) = command.zip(reconciler.timeline(&call)?) {

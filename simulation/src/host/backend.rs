@@ -21,6 +21,7 @@ use crate::{
     history::{CoveragePoint, cover, note},
     plant::PlantedBug,
     random::{chance, sleep_random},
+    volumes::Mounts,
 };
 
 /// A worker process's handle to its simulated machine.
@@ -30,11 +31,17 @@ pub struct SimulatedBackend {
     name: String,
     pub(super) snapshots: SnapshotStore,
     pool_specs: Arc<Mutex<Vec<PoolSpec>>>,
+    pub mounts: Arc<Mounts>,
 }
 
 impl SimulatedBackend {
-    pub fn new(hosts: Arc<Hosts>, name: &str, snapshots: SnapshotStore) -> Self {
-        Self { hosts, name: name.into(), snapshots, pool_specs: Arc::default() }
+    pub fn new(
+        hosts: Arc<Hosts>,
+        name: &str,
+        snapshots: SnapshotStore,
+        mounts: Arc<Mounts>,
+    ) -> Self {
+        Self { hosts, name: name.into(), snapshots, pool_specs: Arc::default(), mounts }
     }
 
     /// The epoch of the sandbox's latest directory here.
@@ -120,6 +127,7 @@ impl HostBackend for SimulatedBackend {
 
     fn vm_slot(self: Arc<Self>, assignments: watch::Receiver<Assignment>) -> Arc<dyn VmSlot> {
         self.host(|host| host.sandboxes.insert(assignments.borrow().sandbox.clone()));
+        self.mounts.attach(&assignments.borrow());
         Arc::new(SimulatedSlot { backend: Self::clone(&self), assignments })
     }
 
@@ -308,5 +316,7 @@ impl VmSlot for SimulatedSlot {
         VmUsage { cpu_us: 0, egress_bytes: sent.unwrap_or(0) }
     }
 
-    async fn disconnect(&self) {}
+    async fn disconnect(&self) {
+        self.backend.mounts.detach(&PlacementId::of(&self.assignments.borrow()));
+    }
 }

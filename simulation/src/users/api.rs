@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use coppice_mesh::{Callee, Dialer, Schedulers};
 use coppice_proto::{Call, Code, Error, Idempotency, Result, cluster::Route};
-use http::HeaderValue;
+use http::{HeaderMap, HeaderValue};
 use tokio::time::timeout;
 use tonic::{Request, Response, Status, body::Body};
 use tower::ServiceExt;
@@ -65,24 +65,35 @@ impl Api {
 
     /// Has the guest write `line`, if there is one, and returns all its lines.
     pub async fn call_guest(&self, route: &Route, line: Option<&str>) -> Result<Lines> {
+        let lifetime = route.sandbox.as_ref().and_then(|it| it.lifetime);
+        let step = line.filter(|_| lifetime.is_some_and(|it| it.timeline.is_some()));
+        let headers = [(STEP, step), (LINE, line)].map(|(name, value)| Some((name, value?)));
+        let headers = Vec::from_iter(headers.into_iter().flatten());
+        let answer = self.call_worker(route, &headers, GUEST_TIMEOUT).await?;
+        let contents = answer[CONTENTS].to_str().expect("lines are plain text");
+        Ok(contents.split(' ').map(String::from).collect())
+    }
+
+    /// Calls a sandbox on its worker. The request and the answer are only headers.
+    pub async fn call_worker(
+        &self,
+        route: &Route,
+        headers: &[(&'static str, &str)],
+        limit: Duration,
+    ) -> Result<HeaderMap> {
         let about = route.sandbox.clone().unwrap_or_default();
         let link = self.dialer.link(&route.endpoint, Callee::Worker(about.worker()))?;
-        let has_timeline = about.lifetime.is_some_and(|it| it.timeline.is_some());
         let (tenant, sandbox) = (about.tenant, about.id);
         let call = Call { tenant, sandbox, epoch: route.epoch, ..Call::default() };
         let mut request = http::Request::new(Body::empty());
         *request.uri_mut() = http::Uri::from_static("/coppice.agent.v1.Workspace/Visit");
         *request.headers_mut() = call.request(()).into_parts().0.into_headers();
-        if let Some(line) = line {
-            let line = HeaderValue::from_str(line).expect("lines are plain text");
-            if has_timeline {
-                request.headers_mut().insert(STEP, line.clone());
-            }
-            request.headers_mut().insert(LINE, line);
+        for &(name, value) in headers {
+            let value = HeaderValue::from_str(value).expect("headers are plain text");
+            request.headers_mut().insert(name, value);
         }
-        let answer = timeout(GUEST_TIMEOUT, link.oneshot(request)).await;
+        let answer = timeout(limit, link.oneshot(request)).await;
         let answer = answer.map_err(|_| Code::RequestTimeout.because("no answer came"))??;
-        let contents = answer.headers()[CONTENTS].to_str().expect("lines are plain text");
-        Ok(contents.split(' ').map(String::from).collect())
+        Ok(answer.into_parts().0.headers)
     }
 }

@@ -7,6 +7,7 @@ use coppice_proto::cluster::{
     SnapshotRequest, State, admin_client::AdminClient, scheduler_client::SchedulerClient,
     snapshot::Kind, worker_status::Condition,
 };
+use coppice_volume::UPLOAD_PREFIX;
 use tokio::time::{Instant, sleep};
 
 use super::{
@@ -151,7 +152,10 @@ async fn leftovers(api: &Api, lost: &[String]) -> Vec<String> {
     }
     let objects = api.env.store().objects().await.expect("a bucket in memory can be listed");
     let objects = objects.iter().map(|object| object.name.to_string());
-    let objects = objects.filter(|name| api.env.hosts.made_for_a_sandbox(name));
+    let objects = objects
+        .filter(|name| name.starts_with(UPLOAD_PREFIX) || api.env.hosts.made_for_a_sandbox(name));
+    let records = api.env.store().object_dir("volumes").names().await;
+    let objects = objects.chain(records.expect("a bucket in memory can be listed"));
     found.extend(objects.map(|name| format!("the bucket has {name}")));
     found
 }

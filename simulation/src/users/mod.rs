@@ -8,10 +8,11 @@ mod operator;
 mod steps;
 mod timeline;
 mod user;
+mod volume;
 
 use std::time::Duration;
 
-use futures::future::join_all;
+use futures::future::{OptionFuture, join_all};
 use tokio::{join, time::sleep};
 
 pub use self::api::{Api, STEP};
@@ -44,7 +45,14 @@ pub async fn run(api: Api) {
             operator.declare_lost_workers().await;
         }
     };
-    join!(join_all(work), do_maintenance, declare_lost_workers, operator.replace_member());
+    let share_volume = OptionFuture::from(api.env.has_volume.then(|| volume::work(&api)));
+    join!(
+        share_volume,
+        join_all(work),
+        do_maintenance,
+        declare_lost_workers,
+        operator.replace_member()
+    );
 
     sleep(DUPLICATE_DRAIN_TIME).await;
     note!("the audit begins");
@@ -53,7 +61,13 @@ pub async fn run(api: Api) {
     audit::delete_orphans(&api, &users).await;
     audit::await_checkpoints(&api).await;
     join_all(users.iter_mut().map(audit::read_back)).await;
+    if api.env.has_volume {
+        volume::read_back(&api).await;
+    }
     audit::delete_orphans(&api, &users).await;
+    if api.env.has_volume {
+        volume::delete(&api).await;
+    }
     audit::find_no_leak(&operator, &lost).await;
     billing::check(&api).await;
 }

@@ -9,7 +9,10 @@ use coppice_proto::{
     },
 };
 
-use super::api::{Api, TENANT, rpc};
+use super::{
+    api::{Api, TENANT, rpc},
+    volume::WRITERS,
+};
 use crate::{
     history::{CoveragePoint, cover, note, require},
     network::endpoint,
@@ -20,7 +23,9 @@ pub struct Operator(pub Api);
 
 impl Operator {
     pub async fn set_up(&self) {
-        let quota = Quota { sandboxes: Some(rand::random_range(5..=16)), ..Quota::default() };
+        let writers = if self.0.env.has_volume { WRITERS.len() as u64 } else { 0 };
+        let quota =
+            Quota { sandboxes: Some(writers + rand::random_range(5..=16)), ..Quota::default() };
         let tenant = Tenant { name: TENANT.into(), quota: Some(quota), checkpoint_s: None };
         let outcome = rpc!(self.0, AdminClient::set_tenant, tenant).await;
         require!(outcome.is_ok(), Recovers, "the tenant cannot be made: {outcome:?}");

@@ -64,3 +64,8 @@ fn a_stale_standby_is_caught() {
 fn a_directory_that_is_left_is_caught() {
     assert_caught("kept-folder", "nothing leaks");
 }
+
+#[test]
+fn an_open_file_that_is_collected_is_caught() {
+    assert_caught("unpinned-files", "a volume holds what was synced");
+}

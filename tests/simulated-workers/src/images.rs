@@ -3,7 +3,7 @@
 
 use anyhow::{Context, Result};
 use coppice_proto::cluster::{Captured, Class, Images, Key, Machine};
-use coppice_storage::{DataKey, ImageRef, KeyId, Keyring, Store};
+use coppice_storage::{DataKey, ImageRef, KeyId, Keyring, Store, Tables};
 
 /// Saves and loads the snapshots of a simulated worker of one class.
 #[derive(Clone, Debug)]
@@ -21,8 +21,7 @@ impl SnapshotStore {
         disk: &[u8],
         memory: Option<&[u8]>,
     ) -> Result<Captured> {
-        let key = data_key(keys.first().context("there is no key to upload with")?)?;
-        let upload = self.store.upload(upload, key, keyring(keys)?);
+        let upload = self.store.upload(upload, upload_key(keys)?, keyring(keys)?);
         let write = async |bytes| anyhow::Ok(upload.write_bytes(bytes).await?.to_bytes().into());
         let mut images = Images { disk: write(disk).await?, machine: None };
         if let Some(memory) = memory {
@@ -41,10 +40,19 @@ impl SnapshotStore {
         })
     }
 
+    /// The store as a volume of these keys' tenant uses it.
+    pub fn tables(&self, keys: &[Key]) -> Result<Tables> {
+        Ok(self.store.tables(upload_key(keys)?, keyring(keys)?))
+    }
+
     pub async fn load(&self, reference: &[u8], keys: &[Key]) -> Result<Vec<u8>> {
         let image = self.store.image(ImageRef::from_bytes(reference)?, keyring(keys)?);
         Ok(image.read_all().await?.into())
     }
+}
+
+fn upload_key(keys: &[Key]) -> Result<DataKey> {
+    data_key(keys.first().context("there is no key to upload with")?)
 }
 
 fn data_key(key: &Key) -> Result<DataKey> {
