@@ -1,6 +1,6 @@
 //! API keys.
 
-use std::fmt;
+use std::{collections::BTreeMap, fmt};
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -22,6 +22,9 @@ open_enum! {
         Manage = "manage",
     }
 }
+
+/// Follows a volume that a key may only read.
+const READ_ONLY: &str = ":ro";
 
 const SCOPES: [(KeyScope, Scope); 3] =
     [(KeyScope::Read, Scope::Read), (KeyScope::Use, Scope::Use), (KeyScope::Manage, Scope::Manage)];
@@ -45,6 +48,9 @@ pub struct Key {
     #[serde(default)]
     #[schema(required)]
     pub labels: Map,
+    /// The ids of the volumes that it reaches, with `:ro` after each that it may only read. Null if
+    /// it reaches all.
+    pub volumes: Option<Vec<String>>,
     /// The id of the key that made it, and with which it ends. Null if an operator made it.
     pub parent: Option<String>,
     pub description: String,
@@ -97,6 +103,10 @@ pub struct CreateChildKey {
     /// Limits it to the sandboxes that have all of these. Not with `sandbox`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub labels: Option<Map>,
+    /// Grants it these volumes and no others, by id or name. Add `:ro` to one that it may only read.
+    /// With `sandbox` or `labels`, it gets none unless they are given here.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub volumes: Option<Vec<String>>,
     /// Seconds until it expires, which may not be after the caller's key does.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ttl_s: Option<u32>,
@@ -118,16 +128,26 @@ impl CreateChildKey {
         self
     }
 
+    /// Takes `VOLUME` or `VOLUME:ro`.
+    #[must_use]
+    pub fn volume(mut self, volume: impl Into<String>) -> Self {
+        self.volumes.get_or_insert_default().push(volume.into());
+        self
+    }
+
     /// The scheduler's request for a key with this secret. An empty limit is refused, since a
     /// caller that sends one by mistake would otherwise get a wider key than it meant to.
     pub fn into_request(self, secret: &ApiKey) -> Result<CreateChildKeyRequest> {
-        let Self { scopes, sandbox, labels, ttl_s, description } = self;
+        let Self { scopes, sandbox, labels, volumes, ttl_s, description } = self;
         let refuse = |message: &str| Err(Code::InvalidRequest.because(message));
         match (&sandbox, &labels) {
             (Some(_), Some(_)) => return refuse("give `sandbox` or `labels`, not both"),
             (Some(sandbox), _) if sandbox.is_empty() => return refuse("`sandbox` is empty"),
             (_, Some(labels)) if labels.is_empty() => {
                 return refuse("`labels` is empty; leave it out for a key that needs none");
+            }
+            (None, None) if volumes.as_ref().is_some_and(Vec::is_empty) => {
+                return refuse("`volumes` is empty; leave it out for a key that has its parent's");
             }
             _ => {}
         }
@@ -136,10 +156,26 @@ impl CreateChildKey {
             scope: scopes.as_deref().map(highest).transpose()?.map(Into::into),
             sandbox,
             labels: labels.unwrap_or_default(),
+            volumes: granted(volumes.unwrap_or_default())?,
             ttl_s,
             description: description.unwrap_or_default(),
         })
     }
+}
+
+/// Each volume, with whether it may only be read.
+fn granted(volumes: Vec<String>) -> Result<BTreeMap<String, bool>> {
+    let mut granted = BTreeMap::new();
+    for text in volumes {
+        let (volume, read_only) =
+            text.strip_suffix(READ_ONLY).map_or((&*text, false), |it| (it, true));
+        if volume.contains(':') || granted.insert(volume.to_owned(), read_only).is_some() {
+            return Err(Code::InvalidRequest.because(format!(
+                "`volumes` has {text:.80?}; give each volume once, as VOLUME or VOLUME{READ_ONLY}"
+            )));
+        }
+    }
+    Ok(granted)
 }
 
 fn highest(scopes: &[KeyScope]) -> Result<Scope> {
@@ -179,7 +215,11 @@ impl From<cluster::ApiKey> for Key {
     fn from(record: cluster::ApiKey) -> Self {
         let grant = record.effective_grant().clone();
         let held = SCOPES.into_iter().filter(|(_, scope)| grant.allows(*scope));
+        let volumes = grant.volumes.iter();
+        let volumes =
+            volumes.map(|(id, only)| format!("{id}{}", if *only { READ_ONLY } else { "" }));
         Self {
+            volumes: grant.is_limited().then(|| volumes.collect()),
             scopes: held.map(|(name, _)| name).collect(),
             parent: record.parent().map(str::to_owned),
             id: record.id,
@@ -221,6 +261,9 @@ mod tests {
             any().sandbox(""),
             any().sandbox("web").label("team", "a"),
             CreateChildKey { labels: Some(Map::new()), ..any() },
+            CreateChildKey { volumes: Some(Vec::new()), ..any() },
+            any().volume("data:readonly"),
+            any().volume("data:ro").volume("data"),
         ] {
             assert_eq!(request(body).unwrap_err().code, Code::InvalidRequest);
         }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Map, Network, OnTtl, present};
+use super::{Map, Network, OnTtl, VolumeMount, present};
 use crate::cluster::{LifetimeChange, lifetime_change};
 
 with_lifetime! {
@@ -49,10 +49,19 @@ with_lifetime! {
         /// Its servers see each request to a port as one for `localhost`, as dev servers require.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub rewrite_host: Option<bool>,
+        /// Fixed for the sandbox's life. A snapshot passes on none of its sandbox's.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        pub volumes: Vec<VolumeMount>,
     }
 }
 
 impl CreateSandbox {
+    #[must_use]
+    pub fn volume(mut self, mount: VolumeMount) -> Self {
+        self.volumes.push(mount);
+        self
+    }
+
     setters! {
         into template: String;
         into snapshot: String;

@@ -37,6 +37,7 @@ mod tenant_settings;
 mod time;
 mod timeline;
 mod usage;
+mod volume;
 mod webhook;
 
 use serde::{Deserialize, Deserializer, Serialize};
@@ -45,7 +46,8 @@ use utoipa::ToSchema;
 pub use self::{
     cluster::*, command::*, diff::*, entry::*, event::*, file::*, fleet::*, hardware::*, key::*,
     lifecycle::*, metrics::*, network::*, pool::*, port::*, sandbox::*, secret::*, snapshot::*,
-    template::*, tenant::*, tenant_settings::*, time::Timestamp, timeline::*, usage::*, webhook::*,
+    template::*, tenant::*, tenant_settings::*, time::Timestamp, timeline::*, usage::*, volume::*,
+    webhook::*,
 };
 
 /// Labels, or environment variables.

@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Map, Network, Snapshot, Timestamp, Undo};
+use super::{Map, MountedVolume, Network, Snapshot, Timestamp, Undo};
 use crate::cluster;
 
 open_enum! {
@@ -92,6 +92,8 @@ pub struct Sandbox {
     /// Its servers see each request to a port as one for `localhost`, as dev servers require.
     #[serde(default)]
     pub rewrite_host: bool,
+    #[serde(default)]
+    pub volumes: Vec<MountedVolume>,
     pub ttl_s: Option<u32>,
     pub on_ttl: OnTtl,
     pub idle_suspend_s: Option<u32>,
@@ -222,6 +224,7 @@ impl From<cluster::Sandbox> for Sandbox {
             public_ports: record.public_ports.into_iter().flat_map(u16::try_from).collect(),
             all_ports_public: record.exposure.is_some_and(|exposure| exposure.public),
             rewrite_host: record.rewrite_host,
+            volumes: record.volumes.into_iter().map(Into::into).collect(),
             ttl_s: lifetime.ttl_s,
             on_ttl: OnTtl::suspend_if(lifetime.suspend_on_ttl),
             idle_suspend_s: lifetime.idle_suspend_s,

@@ -38,6 +38,8 @@ macro_rules! quota {
             pub memory_mib: Option<u64>,
             /// Those that users took.
             pub snapshots: Option<u64>,
+            /// The size of its volumes' files, plus 512 bytes for each name. Versions do not count.
+            pub volume_bytes: Option<u64>,
             /// Counted by each gateway for itself.
             pub requests_per_second: Option<u32>,
             $($more)*
@@ -67,6 +69,7 @@ impl SetQuota {
         vcpus: u64;
         memory_mib: u64;
         snapshots: u64;
+        volume_bytes: u64;
         requests_per_second: u32;
         into checkpoint_s: Option<u32>;
     }
@@ -80,16 +83,33 @@ pub struct Usage {
     pub vcpus: u64,
     pub memory_mib: u64,
     pub snapshots: u64,
+    #[serde(default)]
+    pub volume_bytes: u64,
 }
 
 impl From<cluster::TenantStatus> for Tenant {
     fn from(status: cluster::TenantStatus) -> Self {
-        let cluster::TenantStatus { tenant, sandboxes, vcpus, memory_mib, snapshots, .. } = status;
-        let usage = Usage { sandboxes, vcpus, memory_mib, snapshots };
+        let cluster::TenantStatus {
+            tenant,
+            sandboxes,
+            vcpus,
+            memory_mib,
+            snapshots,
+            volume_bytes,
+            ..
+        } = status;
+        let usage = Usage { sandboxes, vcpus, memory_mib, snapshots, volume_bytes };
         let cluster::Tenant { name, quota, checkpoint_s } = tenant.unwrap_or_default();
-        let cluster::Quota { sandboxes, vcpus, memory_mib, snapshots, requests_per_second } =
-            quota.unwrap_or_default();
-        let quota = Quota { sandboxes, vcpus, memory_mib, snapshots, requests_per_second };
+        let cluster::Quota {
+            sandboxes,
+            vcpus,
+            memory_mib,
+            snapshots,
+            requests_per_second,
+            volume_bytes,
+        } = quota.unwrap_or_default();
+        let quota =
+            Quota { sandboxes, vcpus, memory_mib, snapshots, requests_per_second, volume_bytes };
         let checkpoint_s = checkpoint_s.map(|seconds| (seconds > 0).then_some(seconds));
         let defaults = status.defaults.unwrap_or_default().into();
         let maxima = status.maxima.unwrap_or_default().into();
@@ -105,14 +125,32 @@ impl From<Tenant> for SetQuota {
 }
 
 impl From<Quota> for SetQuota {
-    fn from(Quota { sandboxes, vcpus, memory_mib, snapshots, requests_per_second }: Quota) -> Self {
-        Self { sandboxes, vcpus, memory_mib, snapshots, requests_per_second, checkpoint_s: None }
+    fn from(
+        Quota { sandboxes, vcpus, memory_mib, snapshots, requests_per_second, volume_bytes }: Quota,
+    ) -> Self {
+        Self {
+            sandboxes,
+            vcpus,
+            memory_mib,
+            snapshots,
+            requests_per_second,
+            volume_bytes,
+            checkpoint_s: None,
+        }
     }
 }
 
 impl From<SetQuota> for cluster::Quota {
     fn from(quota: SetQuota) -> Self {
-        let SetQuota { sandboxes, vcpus, memory_mib, snapshots, requests_per_second, .. } = quota;
-        Self { sandboxes, vcpus, memory_mib, snapshots, requests_per_second }
+        let SetQuota {
+            sandboxes,
+            vcpus,
+            memory_mib,
+            snapshots,
+            requests_per_second,
+            volume_bytes,
+            ..
+        } = quota;
+        Self { sandboxes, vcpus, memory_mib, snapshots, requests_per_second, volume_bytes }
     }
 }

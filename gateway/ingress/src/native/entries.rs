@@ -16,7 +16,7 @@ use utoipa_axum::{router::OpenApiRouter, routes};
 
 use super::sse;
 use crate::{
-    service::{Caller, FileSource, Paging, SandboxRef, Services},
+    service::{Caller, FileSource, FileTarget, Paging, SandboxRef, Services},
     web::{ApiResult, AppState, AuthedJson, AuthedQuery, FromQuery, Path, QueryParams, RequestId},
 };
 
@@ -135,8 +135,17 @@ async fn make_folder(
     Path(sandbox): Path<SandboxRef>,
     AuthedJson(caller, body): AuthedJson<MakeFolder>,
 ) -> ApiResult<(StatusCode, Json<Entry>)> {
+    make_dir(&services, &caller, (&sandbox).into(), body).await
+}
+
+pub async fn make_dir(
+    services: &Services,
+    caller: &Caller,
+    target: FileTarget<'_>,
+    body: MakeFolder,
+) -> ApiResult<(StatusCode, Json<Entry>)> {
     let (entry, made) =
-        services.files.make_dir(&caller, &sandbox, guest_path(body.path, body.user)).await?;
+        services.files.make_dir(caller, target, guest_path(body.path, body.user)).await?;
     Ok((if made { StatusCode::CREATED } else { StatusCode::OK }, Json(entry.into())))
 }
 
@@ -153,9 +162,18 @@ async fn move_file(
     Path(sandbox): Path<SandboxRef>,
     AuthedJson(caller, body): AuthedJson<MoveFile>,
 ) -> ApiResult<Json<Entry>> {
+    rename(&services, &caller, (&sandbox).into(), body).await
+}
+
+pub async fn rename(
+    services: &Services,
+    caller: &Caller,
+    target: FileTarget<'_>,
+    body: MoveFile,
+) -> ApiResult<Json<Entry>> {
     let (source, overwrite) = (guest_path(body.source, body.user), body.overwrite == Some(true));
     Ok(Json(
-        services.files.rename(&caller, &sandbox, source, body.destination, overwrite).await?.into(),
+        services.files.rename(caller, target, source, body.destination, overwrite).await?.into(),
     ))
 }
 

@@ -22,7 +22,7 @@ pub fn routes() -> OpenApiRouter<AppState> {
 #[schema(value_type = String, format = Binary)]
 pub struct Binary(());
 
-struct Mode(Option<u32>);
+pub struct Mode(pub Option<u32>);
 
 impl FromQuery for GuestPath {
     fn take(fields: &mut QueryParams) -> Result<Self> {

@@ -24,6 +24,8 @@ mod tenant_settings;
 mod tenants;
 mod timelines;
 mod usage;
+mod volume_files;
+mod volumes;
 mod webhooks;
 mod websocket;
 
@@ -50,6 +52,8 @@ pub fn router(services: AppState, audit_log: Arc<AuditLog>) -> Router {
         .merge(metrics::routes())
         .merge(snapshots::routes())
         .merge(snapshot_files::routes())
+        .merge(volumes::routes())
+        .merge(volume_files::routes())
         .merge(diffs::routes())
         .merge(timelines::routes())
         .merge(usage::routes())

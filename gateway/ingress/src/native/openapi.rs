@@ -15,9 +15,11 @@ use utoipa::{
 struct CommonComponents;
 
 /// The parameters that mean the same on every route that has them.
-const PARAMETER_DESCRIPTIONS: [(&str, &str); 13] = [
+const PARAMETER_DESCRIPTIONS: [(&str, &str); 15] = [
     ("sandbox", "A sandbox's id or name."),
     ("snapshot", "A snapshot's id or name."),
+    ("volume", "A volume's id or name."),
+    ("version", "A version's name."),
     ("command", "A command's id."),
     ("worker", "A worker's name."),
     ("tenant", "A tenant's name."),
@@ -40,8 +42,8 @@ pub fn document(handlers: OpenApi) -> String {
             "Linux microVMs that can be suspended, restored and branched. Requests refuse unknown \
              fields. Responses may gain fields, states and error codes. Each route's `security` \
              names the scope that it needs: `read`, `use` or `manage`, of which each includes those \
-             before it. With `tenant` the key must not be limited to a sandbox or to labels, and \
-             `admin` means an admin key.",
+             before it. With `tenant` the key must not be limited to a sandbox, to labels or to \
+             volumes, and `admin` means an admin key.",
         ))
         .build();
     let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));

@@ -83,6 +83,7 @@ fn create_request(body: CreateSandbox) -> Result<CreateRequest> {
         worker_labels: body.worker_labels,
         public_ports: ports(body.public_ports)?,
         rewrite_host: body.rewrite_host.unwrap_or(false),
+        volumes: body.volumes.into_iter().map(TryInto::try_into).collect::<Result<_>>()?,
         ..CreateRequest::default()
     })
 }

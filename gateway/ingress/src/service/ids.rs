@@ -1,4 +1,4 @@
-//! How a request names a sandbox, a snapshot or a port.
+//! How a request names a sandbox, a snapshot, a volume or a port.
 
 use std::{fmt, num::NonZeroU16};
 
@@ -40,6 +40,11 @@ impl fmt::Display for SandboxRef {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(transparent)]
 pub struct SnapshotRef(pub String);
+
+/// A volume's id or name. Where files are read, `@VERSION` may follow.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(transparent)]
+pub struct VolumeRef(pub String);
 
 /// One port of one sandbox.
 #[derive(Clone, Debug, PartialEq, Eq)]

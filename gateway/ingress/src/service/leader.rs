@@ -7,7 +7,7 @@ use coppice_proto::{
         admin_client::AdminClient, catalog_client::CatalogClient, event_log_client::EventLogClient,
         members_client::MembersClient, metering_client::MeteringClient,
         scheduler_client::SchedulerClient, tenant_settings_client::TenantSettingsClient,
-        webhooks_client::WebhooksClient,
+        volumes_client::VolumesClient, webhooks_client::WebhooksClient,
     },
     disks::disks_client::DisksClient,
 };
@@ -45,6 +45,10 @@ impl Leader {
 
     pub fn tenant_settings(&self) -> TenantSettingsClient<Schedulers> {
         TenantSettingsClient::new(self.schedulers.clone())
+    }
+
+    pub fn volumes(&self) -> VolumesClient<Schedulers> {
+        VolumesClient::new(self.schedulers.clone()).max_decoding_message_size(MESSAGE_BYTES)
     }
 
     pub fn disks(&self) -> DisksClient<Schedulers> {

@@ -3,7 +3,7 @@
 //!
 //! ```text
 //! Sandboxes  Snapshots  Secrets  Templates  Cluster  Tenants  Commands  Files  Watchers  Ports
-//! Keys  Diffs  Timelines  Histories  Events  Webhooks
+//! Keys  Diffs  Timelines  Histories  Events  Webhooks  Volumes
 //!     │
 //!     ├─► Disks    has the leader open stored images on a worker, and calls their reader
 //!     ├─► Agents   the links to workers; calls a sandbox, waking it and retrying as needed
@@ -48,6 +48,7 @@ mod tenant_settings;
 mod tenants;
 mod timelines;
 mod usage;
+mod volumes;
 mod watch;
 mod watchers;
 mod webhooks;
@@ -61,7 +62,7 @@ use self::{
     files::Files, history::Histories, keys::Keys, leader::Leader, ports::Ports, routes::Routes,
     sandboxes::Sandboxes, secrets::Secrets, snapshots::Snapshots, streams::StreamLimit,
     templates::Templates, tenant_settings::TenantSettings, tenants::Tenants, timelines::Timelines,
-    usage::Usage, watch::RouteWatch, watchers::Watchers,
+    usage::Usage, volumes::Volumes, watch::RouteWatch, watchers::Watchers,
 };
 pub use self::{
     agents::{rolled_back, unavailable_reason},
@@ -71,8 +72,8 @@ pub use self::{
     cluster::WorkerAction,
     commands::{CommandEvent, CommandSpec, CommandStream, EventId, RunningCommand, command_id},
     download::{Download, Range},
-    files::{Content, FileSource},
-    ids::{Port, SandboxRef, SnapshotRef},
+    files::{Content, FileSource, FileTarget},
+    ids::{Port, SandboxRef, SnapshotRef, VolumeRef},
     paging::Paging,
     ports::{Inbound, Outbound, PortGrant, Tunnel, TunnelEvent},
     routes::Placement,
@@ -86,6 +87,7 @@ use crate::limits::Limits;
 pub struct Services {
     pub sandboxes: Sandboxes,
     pub snapshots: Snapshots,
+    pub volumes: Volumes,
     pub secrets: Secrets,
     pub webhooks: webhooks::Webhooks,
     pub templates: Templates,
@@ -135,6 +137,7 @@ impl Services {
             },
             snapshots: Snapshots { leader: leader.clone(), streams: streams.clone() },
             webhooks: webhooks::Webhooks { leader: leader.clone() },
+            volumes: Volumes { leader: leader.clone() },
             secrets: Secrets { leader: leader.clone() },
             events: events::Events { leader: leader.clone() },
             templates: Templates { leader: leader.clone(), streams: streams.clone() },
@@ -151,6 +154,7 @@ impl Services {
                 limits,
             },
             files: Files {
+                leader: leader.clone(),
                 routes: routes.clone(),
                 agents: agents.clone(),
                 disks: disks.clone(),

@@ -21,7 +21,7 @@ use super::{
     caller::Caller,
     check,
     ids::{SandboxRef, SnapshotRef},
-    leader::{Leader, RetryPolicy, call, call_with_retry, scheduler_error},
+    leader::{Leader, RetryPolicy, call, call_with_retry, leader_too_old, scheduler_error},
     routes::Routes,
     streams::StreamLimit,
 };
@@ -39,10 +39,16 @@ impl Sandboxes {
         // The id is chosen here so that a retry joins the first attempt, with no idempotency key
         // for the scheduler to store.
         let request = CreateRequest { id: SandboxId::random().into(), ..request };
-        Ok(self.cache_route(
-            call!(self.leader.scheduler().create_sandbox, caller, RetryPolicy::Always, request)
-                .await?,
-        ))
+        let has_mounts = !request.volumes.is_empty();
+        let route =
+            call!(self.leader.scheduler().create_sandbox, caller, RetryPolicy::Always, request);
+        let sandbox = self.cache_route(route.await?);
+        // A leader from before volumes ignores them, and the sandbox would write to its own disk.
+        if has_mounts && sandbox.volumes.is_empty() {
+            self.delete(&caller.without_idempotency(), &SandboxRef::from(&sandbox)).await?;
+            return Err(leader_too_old());
+        }
+        Ok(sandbox)
     }
 
     /// A deleted sandbox keeps its record for a time.

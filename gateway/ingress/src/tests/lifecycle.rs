@@ -45,9 +45,11 @@ async fn create_passes_on_what_was_asked_and_leaves_the_rest_to_the_scheduler() 
         worker_labels: map([("zone", "a")]),
         public_ports: vec![80],
         rewrite_host: true,
+        volumes: Vec::new(),
         id: request.id.clone(),
         exposure: None,
         token_key: String::new(),
+        network_is_implied: false,
     };
     assert_eq!(request, expected);
 }

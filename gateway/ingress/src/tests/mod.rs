@@ -31,3 +31,4 @@ mod stored_files;
 mod tenant_settings;
 mod timelines;
 mod tls;
+mod volumes;

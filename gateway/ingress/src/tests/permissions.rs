@@ -48,12 +48,13 @@ async fn routes(harness: &Harness) -> Vec<Route> {
     routes
 }
 
-/// Each scope, for the whole tenant, for one sandbox and for a label.
+/// Each scope, for the whole tenant, for one sandbox, for a label and for a volume.
 fn grants() -> impl Iterator<Item = Grant> {
     [Scope::Read, Scope::Use, Scope::Manage].into_iter().flat_map(|scope| {
         let whole = Grant { scope: scope.into(), ..Grant::default() };
         let one = Grant { sandbox: Some(ID.into()), ..whole.clone() };
-        [Grant { labels: map([("team", "a")]), ..whole.clone() }, one, whole]
+        let volumes = Grant { volumes: [("vo1".into(), false)].into(), ..whole.clone() };
+        [Grant { labels: map([("team", "a")]), ..whole.clone() }, one, volumes, whole]
     })
 }
 

@@ -22,7 +22,7 @@ pub enum Permission {
     Read,
     Use,
     Manage,
-    /// These two also refuse a key that is limited to a sandbox or to labels.
+    /// These two also refuse a key that is limited to a sandbox, to labels or to volumes.
     ReadTenant,
     ManageTenant,
     Admin,

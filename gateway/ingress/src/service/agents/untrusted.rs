@@ -1,6 +1,6 @@
 //! Validates and sanitizes replies from a sandbox. The guest can forge anything that its worker
 //! passes on, so every reply comes through here. So do the replies of a disk's reader, which a
-//! hostile filesystem may have taken over.
+//! hostile filesystem may have taken over, and those of a volume's server, to which guests talk.
 
 use std::time::Duration;
 
@@ -31,6 +31,8 @@ pub enum Peer {
     Agent,
     /// The process that parses a stored disk.
     Reader,
+    /// The process that serves a volume's files.
+    Volume,
 }
 
 /// The answer to a read of files.
@@ -41,18 +43,22 @@ pub struct Reply<T> {
     pub may_be_behind: bool,
 }
 
-impl<T> Reply<T> {
-    pub fn of_agent(message: T) -> Self {
-        Self { message, peer: Peer::Agent, may_be_behind: false }
-    }
-}
-
 impl Peer {
     pub fn error(self, status: Status) -> Error {
         match self {
             Self::Agent => sanitize_error(status),
             Self::Reader => sanitize_reader_error(status),
+            Self::Volume => sanitize_volume_error(status),
         }
+    }
+
+    pub fn reply<T>(self, response: Result<Response<T>, Status>) -> Result<T> {
+        response.map(Response::into_inner).map_err(|status| self.error(status))
+    }
+
+    /// The answer to a read of files that are up to date.
+    pub fn read_reply<T>(self, response: Result<Response<T>, Status>) -> Result<Reply<T>> {
+        Ok(Reply { message: self.reply(response)?, peer: self, may_be_behind: false })
     }
 
     pub async fn next_message<T>(self, stream: &mut Streaming<T>) -> Result<Option<T>> {
@@ -65,20 +71,23 @@ impl Peer {
             Self::Reader => {
                 Code::DiskUnreadable.because(format!("the disk's reader makes no sense: {what}"))
             }
+            Self::Volume => {
+                Code::Internal.because(format!("the volume's server makes no sense: {what}"))
+            }
         }
     }
 
     pub fn stalled(self, limit: Duration) -> Error {
         let code = match self {
             Self::Agent => Code::AgentUnresponsive,
-            Self::Reader => Code::Unavailable,
+            Self::Reader | Self::Volume => Code::Unavailable,
         };
         code.because(format!("the transfer stood still for {} s", limit.as_secs()))
     }
 }
 
 pub fn reply<T>(response: Result<Response<T>, Status>) -> Result<T> {
-    response.map(Response::into_inner).map_err(sanitize_error)
+    Peer::Agent.reply(response)
 }
 
 pub async fn next_message<T>(stream: &mut Streaming<T>) -> Result<Option<T>> {
@@ -95,6 +104,11 @@ pub fn unreachable() -> Error {
 
 pub fn reader_unreachable() -> Error {
     Code::WorkerUnreachable.because("the worker that reads the disk cannot be reached; try again")
+}
+
+pub fn volume_unreachable() -> Error {
+    Code::WorkerUnreachable
+        .because("the worker that serves the volume cannot be reached; try again")
 }
 
 /// Keeps only the codes that can be true of a call into a sandbox. A guest that could answer
@@ -163,6 +177,35 @@ fn sanitize_reader_error(status: Status) -> Error {
             reader_unreachable()
         }
         _ => Code::DiskUnreadable.because(format!("the disk's reader failed: {message}")),
+    }
+}
+
+/// Keeps only the codes that can be true of a call on a volume's files.
+fn sanitize_volume_error(status: Status) -> Error {
+    if was_unsent(&status) {
+        return Error { code: NOT_SENT, ..volume_unreachable() };
+    }
+    let from_transport = is_from_transport(&status);
+    let Error { code, message } = status.into();
+    let message = sanitize_text(&message, MESSAGE_BYTES);
+    match code {
+        Code::InvalidRequest
+        | Code::Forbidden
+        | Code::NotFound
+        | Code::Conflict
+        | Code::TooLarge
+        | Code::LimitExceeded
+        | Code::QuotaExceeded
+        | Code::DiskFull
+        | Code::NoCapacity
+        | Code::RequestTimeout
+        | Code::StaleEpoch
+        | Code::StoreUnavailable => code.because(message),
+        Code::Unavailable | Code::WorkerUnreachable if from_transport => {
+            tracing::debug!(message, "a call to a volume's server broke");
+            volume_unreachable()
+        }
+        _ => Code::Internal.because(format!("the volume's server failed: {message}")),
     }
 }
 

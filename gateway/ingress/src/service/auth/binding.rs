@@ -29,6 +29,11 @@ impl Binding {
         Ok(Self::current(sandbox, caller.key()?.id.clone()))
     }
 
+    /// The binding for a token that belongs to no sandbox, and so ends only with its key.
+    pub fn without_sandbox(caller: &Caller) -> Result<Self> {
+        Self::new(caller, &Sandbox::default())
+    }
+
     /// Takes the binding off the end of a token.
     pub fn split(token: &str) -> Option<(&str, Self)> {
         let Some((start, binding)) = token.split_once('.') else {

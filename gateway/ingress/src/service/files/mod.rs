@@ -1,7 +1,8 @@
-//! Files and directories. Only a running sandbox's can be changed, and [`read`] has the reads.
+//! Files and directories. A running sandbox's can be changed, and a volume's. [`read`] has the reads.
 
 mod procfs;
 mod read;
+mod volume;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -13,6 +14,7 @@ use coppice_proto::{
         upload::{Part, Target},
     },
     api::GuestPath,
+    cluster::MakeFolderRequest,
     limits::CHUNK_BYTES,
 };
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
@@ -21,21 +23,24 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::Streaming;
 
 pub use self::read::FileSource;
+use self::volume::{VolumeAccess, VolumeConnection};
 use super::{
     agents::{
-        Agents,
+        AgentConnection, Agents,
         untrusted::{self, Peer},
     },
     caller::Caller,
     check::{self, path_request},
     disks::Disks,
-    ids::SandboxRef,
+    ids::{SandboxRef, VolumeRef},
+    leader::Leader,
     routes::Routes,
     streams::{StreamLimit, drain_in_background},
 };
 use crate::limits::Limits;
 
 pub struct Files {
+    pub(super) leader: Leader,
     pub(super) routes: Arc<Routes>,
     pub(super) agents: Arc<Agents>,
     pub(super) disks: Arc<Disks>,
@@ -51,12 +56,57 @@ pub enum Content {
     Archive,
 }
 
+/// Where files are changed.
+#[derive(Clone, Copy)]
+pub enum FileTarget<'a> {
+    /// A sandbox's VM, which is woken as for any request.
+    Sandbox(&'a SandboxRef),
+    Volume(&'a VolumeRef),
+}
+
+impl<'a> From<&'a SandboxRef> for FileTarget<'a> {
+    fn from(sandbox: &'a SandboxRef) -> Self {
+        Self::Sandbox(sandbox)
+    }
+}
+
+impl<'a> From<&'a VolumeRef> for FileTarget<'a> {
+    fn from(volume: &'a VolumeRef) -> Self {
+        Self::Volume(volume)
+    }
+}
+
+/// What takes one attempt at a change.
+enum FileWriter {
+    Agent(AgentConnection),
+    Volume(VolumeConnection),
+}
+
+impl FileWriter {
+    fn peer(&self) -> Peer {
+        match self {
+            Self::Agent(_) => Peer::Agent,
+            Self::Volume(_) => Peer::Volume,
+        }
+    }
+}
+
+/// Calls the method that both writers have under this name.
+macro_rules! call_writer {
+    ($writer:ident.$method:ident($message:expr)) => {
+        $writer.peer().reply(match &$writer {
+            FileWriter::Agent(agent) => agent.client().$method(agent.request($message)).await,
+            FileWriter::Volume(volume) => volume.client().$method(volume.request($message)).await,
+        })
+    };
+}
+
 impl Files {
     /// Reads nothing of `body` until the target is open, so that opening it can be retried.
-    pub async fn upload(
+    pub async fn upload<'a>(
         &self,
         caller: &Caller,
-        sandbox: &SandboxRef,
+        target: impl Into<FileTarget<'a>>,
         content: Content,
         at: GuestPath,
         body: BoxStream<'_, Result<Bytes>>,
@@ -66,25 +116,25 @@ impl Files {
         }
         let mode = at.mode;
         let PathRequest { path, user, .. } = path_request(at)?;
-        let target = &Upload { part: Some(Part::Target(Target { path, user, mode })) };
+        let first = &Upload { part: Some(Part::Target(Target { path, user, mode })) };
         let _permit = self.streams.acquire()?;
-        let opened = self.agents.call(caller, sandbox, |agent| async move {
+        let opened = self.change(caller, target.into(), |writer| async move {
             let (parts, queued) = mpsc::channel(2);
-            let all = tokio_stream::once(target.clone()).chain(ReceiverStream::new(queued));
-            let request = agent.request(all);
-            let mut replies = untrusted::reply(match content {
-                Content::File => agent.client().write_file(request).await,
-                Content::Archive => agent.client().write_archive(request).await,
-            })?;
-            acknowledged(untrusted::next_message(&mut replies).await?)?;
-            Ok((parts, replies, agent.placement))
+            let all = tokio_stream::once(first.clone()).chain(ReceiverStream::new(queued));
+            let mut replies = match content {
+                Content::File => call_writer!(writer.write_file(all)),
+                Content::Archive => call_writer!(writer.write_archive(all)),
+            }?;
+            acknowledged(writer.peer(), writer.peer().next_message(&mut replies).await?)?;
+            Ok((parts, replies, writer))
         });
-        let (parts, replies, placement) = opened.await?;
-        match transfer(body, parts, replies, self.limits.response_timeout).await {
-            Ok(()) => Ok(()),
-            Err(error) => {
-                Err(self.agents.explain_eviction(caller, &placement.sandbox, error).await)
+        let (parts, replies, writer) = opened.await?;
+        let sent = transfer(writer.peer(), body, parts, replies, self.limits.response_timeout);
+        match (sent.await, writer) {
+            (Err(error), FileWriter::Agent(agent)) => {
+                Err(self.agents.explain_eviction(caller, &agent.placement.sandbox, error).await)
             }
+            (sent, _) => sent,
         }
     }
 
@@ -95,13 +145,21 @@ impl Files {
     }
 
     /// Returns the directory, and whether it had to be created.
-    pub async fn make_dir(
+    pub async fn make_dir<'a>(
         &self,
         caller: &Caller,
-        sandbox: &SandboxRef,
+        target: impl Into<FileTarget<'a>>,
         at: GuestPath,
     ) -> Result<(Entry, bool)> {
         let request = &path_request(at)?;
+        let sandbox = match target.into() {
+            FileTarget::Sandbox(sandbox) => sandbox,
+            FileTarget::Volume(volume) => {
+                let PathRequest { path, user, .. } = request.clone();
+                let request = MakeFolderRequest { path, user, mode: None };
+                return self.make_volume_dir(caller, volume, &request).await;
+            }
+        };
         let folder = self.agents.call(caller, sandbox, |agent| async move {
             let request = agent.request(request.clone());
             untrusted::reply(agent.client().make_folder(request).await)
@@ -112,10 +170,10 @@ impl Files {
         Ok((entry, folder.made))
     }
 
-    pub async fn rename(
+    pub async fn rename<'a>(
         &self,
         caller: &Caller,
-        sandbox: &SandboxRef,
+        target: impl Into<FileTarget<'a>>,
         source: GuestPath,
         destination: String,
         overwrite: bool,
@@ -126,19 +184,41 @@ impl Files {
             destination: check::path("destination", destination)?,
             overwrite,
         };
-        let entry = self.agents.call(caller, sandbox, |agent| async move {
-            untrusted::reply(agent.client().r#move(agent.request(request.clone())).await)
+        let entry = self.change(caller, target.into(), |writer| async move {
+            call_writer!(writer.r#move(request.clone()))
         });
         entry.await
     }
 
-    pub async fn remove(&self, caller: &Caller, sandbox: &SandboxRef, at: GuestPath) -> Result<()> {
+    pub async fn remove<'a>(
+        &self,
+        caller: &Caller,
+        target: impl Into<FileTarget<'a>>,
+        at: GuestPath,
+    ) -> Result<()> {
         let request = &path_request(at)?;
-        let done = self.agents.call(caller, sandbox, |agent| async move {
-            let request = agent.request(request.clone());
-            untrusted::reply(agent.client().remove_file(request).await)
+        let done = self.change(caller, target.into(), |writer| async move {
+            call_writer!(writer.remove_file(request.clone()))
         });
         done.await.map(drop)
+    }
+
+    /// `attempt` runs again only if it has had no effect.
+    async fn change<T, F: Future<Output = Result<T>>>(
+        &self,
+        caller: &Caller,
+        target: FileTarget<'_>,
+        attempt: impl Fn(FileWriter) -> F,
+    ) -> Result<T> {
+        match target {
+            FileTarget::Sandbox(sandbox) => {
+                self.agents.call(caller, sandbox, |agent| attempt(FileWriter::Agent(agent))).await
+            }
+            FileTarget::Volume(volume) => {
+                let on_worker = |server| attempt(FileWriter::Volume(server));
+                self.call_volume(caller, volume, VolumeAccess::Write, on_worker).await
+            }
+        }
     }
 
     /// Adds to a file's extended attributes. Names are given without their `user.` prefix.
@@ -177,7 +257,7 @@ impl UploadBatch<'_> {
         content: BoxStream<'_, Result<Bytes>>,
     ) -> Result<Entry> {
         let Self { files, caller, sandbox, generation } = self;
-        files.upload(caller, sandbox, Content::File, at.clone(), content).await?;
+        files.upload(caller, *sandbox, Content::File, at.clone(), content).await?;
         let placement = files.routes.cached(caller, sandbox);
         *generation = generation.or(placement.map(|placement| placement.sandbox.generation));
         files.set_attributes(caller, sandbox, at, attributes).await
@@ -200,55 +280,56 @@ impl UploadBatch<'_> {
     }
 }
 
-/// Sends the body to an open target, and waits for the agent to commit the file.
+/// Sends the body to an open target, and waits for the peer to commit the file.
 async fn transfer(
+    peer: Peer,
     body: BoxStream<'_, Result<Bytes>>,
     parts: mpsc::Sender<Upload>,
     mut replies: Streaming<Done>,
     limit: Duration,
 ) -> Result<()> {
+    let ended_early = || peer.protocol_violation("it stopped an upload before its end");
     let whole = tokio::select! {
         biased;
-        whole = send(body, parts, limit) => whole?,
+        whole = send(peer, body, parts, limit) => whole?,
         // An early error, such as a full disk, is reported at once, however much the client has
         // left to send.
-        early = untrusted::next_message(&mut replies) => return early.and(Err(ended_early())),
+        early = peer.next_message(&mut replies) => return early.and(Err(ended_early())),
     };
-    acknowledged(with_stall_timeout(limit, untrusted::next_message(&mut replies)).await??)?;
+    acknowledged(peer, with_stall_timeout(peer, limit, peer.next_message(&mut replies)).await??)?;
     drain_in_background(replies);
     whole.then_some(()).ok_or_else(ended_early)
 }
 
-/// Returns whether the agent took the whole body. `end` makes the agent commit the file, so it is
-/// sent only after a complete body.
+/// Returns whether the peer took the whole body. `end` makes it commit the file, so that is sent only
+/// after a complete body.
 async fn send(
+    peer: Peer,
     mut body: BoxStream<'_, Result<Bytes>>,
     parts: mpsc::Sender<Upload>,
     limit: Duration,
 ) -> Result<bool> {
+    let send = |part| with_stall_timeout(peer, limit, parts.send(Upload { part: Some(part) }));
     while let Some(mut bytes) = body.try_next().await? {
         while !bytes.is_empty() {
-            let data = Part::Data(bytes.split_to(bytes.len().min(CHUNK_BYTES)));
-            if with_stall_timeout(limit, parts.send(Upload { part: Some(data) })).await?.is_err() {
+            if send(Part::Data(bytes.split_to(bytes.len().min(CHUNK_BYTES)))).await?.is_err() {
                 return Ok(false);
             }
         }
     }
-    Ok(with_stall_timeout(limit, parts.send(Upload { part: Some(Part::End(Done {})) }))
-        .await?
-        .is_ok())
+    Ok(send(Part::End(Done {})).await?.is_ok())
 }
 
 /// Times out one step of a transfer. An agent can pass the worker's health probes and still stall a
 /// transfer for ever.
-async fn with_stall_timeout<T>(limit: Duration, step: impl Future<Output = T>) -> Result<T> {
-    timeout(limit, step).await.map_err(|_| Peer::Agent.stalled(limit))
+async fn with_stall_timeout<T>(
+    peer: Peer,
+    limit: Duration,
+    step: impl Future<Output = T>,
+) -> Result<T> {
+    timeout(limit, step).await.map_err(|_| peer.stalled(limit))
 }
 
-fn acknowledged(reply: Option<Done>) -> Result<()> {
-    reply.map(drop).ok_or_else(|| untrusted::protocol_violation("it left an upload unanswered"))
-}
-
-fn ended_early() -> coppice_proto::Error {
-    untrusted::protocol_violation("it stopped an upload before its end")
+fn acknowledged(peer: Peer, reply: Option<Done>) -> Result<()> {
+    reply.map(drop).ok_or_else(|| peer.protocol_violation("it left an upload unanswered"))
 }

@@ -1,5 +1,5 @@
-//! Reads of files and directories. A VM's agent and the reader of a stored disk answer with the
-//! same messages, so both take the same path from here on.
+//! Reads of files and directories. A VM's agent, the reader of a stored disk and a volume's server
+//! answer with the same messages, so all take the same path from here on.
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD as BASE64};
 use coppice_proto::{
@@ -11,17 +11,20 @@ use coppice_proto::{
     limits::AGENT_MESSAGE_BYTES,
 };
 
-use super::{Content, Files, procfs};
+use super::{
+    Content, Files, procfs,
+    volume::{VolumeAccess, VolumeConnection},
+};
 use crate::service::{
     agents::{
         AgentConnection, unavailable_reason,
-        untrusted::{self, Reply},
+        untrusted::{Peer, Reply},
     },
     caller::Caller,
     check,
     disks::ReaderConnection,
     download::{DataStream, Download, Range},
-    ids::{SandboxRef, SnapshotRef},
+    ids::{SandboxRef, SnapshotRef, VolumeRef},
     leader::leader_too_old,
     paging::Paging,
 };
@@ -35,12 +38,14 @@ pub enum FileSource<'a> {
     /// read from its stored disk.
     Sandbox(&'a SandboxRef),
     Snapshot(&'a SnapshotRef),
+    Volume(&'a VolumeRef),
 }
 
 /// What answers one attempt at a read.
 enum FileServer {
     Agent(AgentConnection),
     Reader(ReaderConnection),
+    Volume(VolumeConnection),
 }
 
 impl FileServer {
@@ -56,14 +61,17 @@ impl FileServer {
     }
 }
 
-/// Calls the method that both servers have under this name, for messages of at most `$bytes`.
-macro_rules! call_either {
+/// Calls the method that every server has under this name, for messages of at most `$bytes`.
+macro_rules! call_server {
     ($server:ident.$method:ident($request:expr), $bytes:expr) => {
         match $server {
             FileServer::Agent(agent) => {
                 let mut client = agent.client().max_decoding_message_size($bytes);
-                let response = client.$method(agent.request($request.clone())).await;
-                untrusted::reply(response).map(Reply::of_agent)
+                Peer::Agent.read_reply(client.$method(agent.request($request.clone())).await)
+            }
+            FileServer::Volume(volume) => {
+                let mut client = volume.client().max_decoding_message_size($bytes);
+                Peer::Volume.read_reply(client.$method(volume.request($request.clone())).await)
             }
             FileServer::Reader(reader) => {
                 let mut client = reader.client().max_decoding_message_size($bytes);
@@ -86,8 +94,8 @@ impl Files {
         let stream = self.read(caller, source, request, |server| async move {
             server.check_download(caller, request).await?;
             let reply = match content {
-                Content::File => call_either!(server.read_file(request), AGENT_MESSAGE_BYTES),
-                Content::Archive => call_either!(server.read_archive(request), AGENT_MESSAGE_BYTES),
+                Content::File => call_server!(server.read_file(request), AGENT_MESSAGE_BYTES),
+                Content::Archive => call_server!(server.read_archive(request), AGENT_MESSAGE_BYTES),
             };
             DataStream::begin(reply?).await
         });
@@ -110,7 +118,7 @@ impl Files {
         let permit = self.streams.acquire()?;
         let stream = self.read(caller, source, file, |server| async move {
             server.check_download(caller, file).await?;
-            let reply = call_either!(server.read_range(request), AGENT_MESSAGE_BYTES);
+            let reply = call_server!(server.read_range(request), AGENT_MESSAGE_BYTES);
             DataStream::begin(reply?).await
         });
         stream.await?.into_download(Some(range), permit, self.limits.response_timeout)
@@ -124,7 +132,7 @@ impl Files {
     ) -> Result<Reply<Entry>> {
         let request = &check::read_request(at)?;
         let entry = self.read(caller, source, request, |server| async move {
-            call_either!(server.stat(request), AGENT_MESSAGE_BYTES)
+            call_server!(server.stat(request), AGENT_MESSAGE_BYTES)
         });
         entry.await
     }
@@ -147,7 +155,7 @@ impl Files {
             limit,
         };
         let listing = self.read(caller, source, &folder, |server| async move {
-            call_either!(server.list_folder(request), DESCRIPTION_BYTES)
+            call_server!(server.list_folder(request), DESCRIPTION_BYTES)
         });
         let Reply { message: listing, peer, may_be_behind } = listing.await?;
         if listing.entries.len() > limit as usize {
@@ -185,6 +193,10 @@ impl Files {
                 }
             }
             FileSource::Snapshot(snapshot) => Subject::snapshot(&snapshot.0),
+            FileSource::Volume(volume) => {
+                let on_worker = |server| attempt(FileServer::Volume(server));
+                return self.call_volume(caller, volume, VolumeAccess::Read, on_worker).await;
+            }
         };
         let open = OpenRequest {
             purpose: Purpose::Files.into(),

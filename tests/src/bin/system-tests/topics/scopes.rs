@@ -25,6 +25,7 @@ use crate::{
 cases! {
     a_limited_key_finds_nothing_else_on_any_route_and_cannot_widen_itself,
     a_key_that_only_reads_sees_no_variable_gets_no_token_and_wakes_nothing,
+    a_limited_key_and_its_token_get_only_what_it_was_granted_of_volumes,
     only_pages_of_an_allowed_origin_can_call_the_api.alone().full().qemu_only(),
 }
 
@@ -158,16 +159,9 @@ async fn assert_hidden_on_every_route(
     sandbox: &str,
     snapshot: &str,
 ) -> Result<()> {
-    let document = key.get(200, "/v1/openapi.json").await?;
-    let paths = document["paths"].as_object().context("the document has no paths")?;
-    let named =
-        paths.iter().filter(|(it, _)| it.contains("{sandbox}") || it.contains("{snapshot}"));
     let mut lines = Vec::from(E2B_ROUTES.map(String::from));
-    for (path, calls) in named {
-        let methods = calls.as_object().into_iter().flat_map(|calls| calls.keys());
-        lines.extend(methods.map(|method| format!("{} {path}", method.to_uppercase())));
-    }
-    ensure!(lines.len() > 2 * E2B_ROUTES.len(), "the document lacks the routes");
+    lines.extend(routes_with(key, "{sandbox}").await?);
+    lines.extend(routes_with(key, "{snapshot}").await?);
     for line in lines {
         let (query, body) = sample_request(&line);
         let line = line.replace("{sandbox}", sandbox).replace("{snapshot}", snapshot);
@@ -184,6 +178,19 @@ async fn assert_hidden_on_every_route(
         ensure!(status == 404 && is_missing, "{line} answered {status}: {error}");
     }
     Ok(())
+}
+
+/// The native routes that have this parameter, as in `GET /v1/sandboxes/{sandbox}`.
+async fn routes_with(key: &KeyHolder<'_>, parameter: &str) -> Result<Vec<String>> {
+    let document = key.get(200, "/v1/openapi.json").await?;
+    let paths = document["paths"].as_object().context("the document has no paths")?;
+    let mut lines = Vec::new();
+    for (path, calls) in paths.iter().filter(|(path, _)| path.contains(parameter)) {
+        let methods = calls.as_object().into_iter().flat_map(|calls| calls.keys());
+        lines.extend(methods.map(|method| format!("{} {path}", method.to_uppercase())));
+    }
+    ensure!(!lines.is_empty(), "no route has {parameter}");
+    Ok(lines)
 }
 
 const E2B_ROUTES: [&str; 13] = [
@@ -211,6 +218,8 @@ fn sample_request(line: &str) -> (&'static str, Value) {
         "resize" => json!({"cols": 80, "rows": 24}),
         "mkdir" => json!({"path": "/a"}),
         "move" => json!({"source": "/a", "destination": "/b"}),
+        "versions" if line.starts_with("POST") => json!({"name": "v2"}),
+        "rollback" if line.contains("{volume}") => json!({"version": "v1"}),
         "rollback" => json!({"snapshot": "any"}),
         "timeout" => json!({"timeout": 60}),
         _ => Value::Null,
@@ -260,6 +269,54 @@ async fn a_key_that_only_reads_sees_no_variable_gets_no_token_and_wakes_nothing(
     assert_eq!(guest.record().await?.state, SandboxState::Suspended);
     user.expect(201, &format!("POST /v2/sandboxes/{id}/connect"), json!({})).await?;
     assert_eq!(guest.record().await?.state, SandboxState::Running);
+    Ok(())
+}
+
+async fn a_limited_key_and_its_token_get_only_what_it_was_granted_of_volumes(
+    t: &TestEnv,
+) -> Result<()> {
+    let (admin, mut ids) = (KeyHolder::admin(t), Vec::new());
+    for _ in 0..2 {
+        let name = format!("scopes-{:x}", rand::random::<u32>());
+        let volume = admin.expect(201, "POST /v1/volumes", json!({"name": name})).await?;
+        let id = text(&volume["id"])?;
+        admin.expect(204, &format!("PUT /v1/volumes/{id}/files?path=/a"), json!(1)).await?;
+        admin
+            .expect(201, &format!("POST /v1/volumes/{id}/versions"), json!({"name": "v1"}))
+            .await?;
+        ids.push(id.to_owned());
+    }
+    let (granted, hidden) = (&*ids[0], &*ids[1]);
+    let volumes = [format!("{granted}:ro")];
+    let key = admin.child(json!({"volumes": volumes, "ttl_s": 3600})).await?;
+
+    for line in routes_with(&key, "{volume}").await? {
+        let (query, body) = sample_request(&line);
+        let line = line.replace("{version}", "v1") + query;
+        key.expect(404, &line.replace("{volume}", hidden), body.clone()).await?;
+        if !line.starts_with("GET") {
+            key.expect(403, &line.replace("{volume}", granted), body).await?;
+        }
+    }
+    assert_eq!(column(&key.get(200, "/v1/volumes").await?["items"], "id"), [granted]);
+    assert_eq!(column(&key.get(200, "/volumes").await?, "volumeID"), [granted]);
+    assert_eq!(key.get(200, &format!("/v1/volumes/{granted}@v1/files?path=/a")).await?, 1);
+    key.expect(403, "POST /v1/volumes", json!({"name": "copy", "from": granted})).await?;
+    for (status, volume) in [(404, hidden), (403, granted)] {
+        let mounts = json!([{"volume": volume, "path": "/data"}]);
+        key.expect(status, "POST /v1/sandboxes", json!({"volumes": mounts})).await?;
+        key.expect(status, "POST /v1/keys", json!({"volumes": [volume]})).await?;
+    }
+
+    key.get(404, &format!("/volumes/{hidden}")).await?;
+    let view = key.get(200, &format!("/volumes/{granted}")).await?;
+    let token = KeyHolder { dev: t, secret: text(&view["token"])?.into() };
+    assert_eq!(token.get(200, &format!("/volumecontent/{granted}/file?path=/a")).await?, 1);
+    token.expect(403, &format!("PUT /volumecontent/{granted}/file?path=/b"), json!(2)).await?;
+    token.get(401, &format!("/volumecontent/{hidden}/file?path=/a")).await?;
+    for id in &ids {
+        t.api().delete_volume(id).await?;
+    }
     Ok(())
 }
 
