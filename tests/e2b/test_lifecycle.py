@@ -15,7 +15,6 @@ from e2b import (
     SandboxQuery,
     SandboxState,
     TimeoutException,
-    Volume,
 )
 
 BOOT_ID = "/proc/sys/kernel/random/boot_id"
@@ -92,14 +91,11 @@ def test_what_is_not_served_is_refused_by_name(create: Create) -> None:
     for options, cause in [
         ({"mcp": {"any": {}}}, "MCP"),
         ({"iam": identity}, "identity tokens"),
-        ({"volume_mounts": {"/mnt": "data"}}, "volumes"),
         ({"network": {"egress_proxy": {"address": "a.example.test:1080"}}}, "SOCKS"),
         ({"template": "no-such"}, "no-such"),
     ]:
         with pytest.raises(SandboxException, match=cause):
             create(**options)
-    with pytest.raises(Exception, match="does not serve volumes"):
-        Volume.create("data")
     with pytest.raises(AuthenticationException):
         create(api_key="e2b_" + "0" * 40)
 

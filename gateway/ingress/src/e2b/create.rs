@@ -23,6 +23,7 @@ use super::{
     snapshots, templates,
     unsupported::{refuse_if, unsupported},
     views,
+    volumes::VolumeMount,
 };
 use crate::{
     ports::PortDomain,
@@ -55,7 +56,7 @@ pub struct NewSandbox {
     /// Ignored, since every sandbox is secure. A client that sends `false` still gets the token,
     /// and uses it.
     secure: Option<bool>,
-    volume_mounts: Option<Vec<Value>>,
+    volume_mounts: Option<Vec<VolumeMount>>,
     mcp: Option<Value>,
     iam: Option<Iam>,
 }
@@ -109,15 +110,19 @@ async fn from_source(
     source: &str,
     request: CreateRequest,
 ) -> Result<Sandbox> {
-    let reference = templates::reference(source);
+    let (reference, mut refusal) = (templates::reference(source), None);
     if !SnapshotId::could_be(template_name(&reference)) {
         let source = Some(Source::Template(reference));
         match services.sandboxes.create(caller, CreateRequest { source, ..request.clone() }).await {
-            Err(error) if error.code == Code::NotFound => {}
+            Err(error) if error.code == Code::NotFound => refusal = Some(error),
             created => return created,
         }
     }
-    let snapshot = snapshots::find(services, caller, source).await?;
+    // What the first attempt did not find may have been a volume, and not the template.
+    let refusal = refusal.filter(|_| !request.volumes.is_empty());
+    let snapshot = snapshots::find(services, caller, source).await;
+    let snapshot = snapshot
+        .map_err(|error| refusal.filter(|_| error.code == Code::NotFound).unwrap_or(error))?;
     let (source, disk_only) = (Some(Source::Snapshot(snapshot.id)), snapshot.class.is_none());
     services.sandboxes.create(caller, CreateRequest { source, disk_only, ..request }).await
 }
@@ -139,7 +144,6 @@ impl NewSandbox {
                 unsupported("one (`mcp`)")
             )));
         }
-        refuse_if(self.volume_mounts.is_some_and(|it| !it.is_empty()), "volumes (`volumeMounts`)")?;
         refuse_if(self.iam.is_some_and(|it| !it.tokens.is_empty()), "identity tokens (`iam`)")?;
         let drop_memory_on_ttl = self.auto_pause_memory == Some(false);
         let lifetime = LifetimeChange {
@@ -173,6 +177,7 @@ impl NewSandbox {
             network: Some(egress.compile()?),
             network_is_implied,
             exposure: Some(exposure),
+            volumes: self.volume_mounts.into_iter().flatten().map(Into::into).collect(),
             ..CreateRequest::default()
         })
     }

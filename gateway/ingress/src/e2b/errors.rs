@@ -38,8 +38,10 @@ pub async fn render_control(uri: Uri, mut response: Response) -> Response {
     let mut error = with_sdk_advice(error);
     match error.code {
         // Harbor retries a full quota only if it sees this text. Waiting would never free a
-        // snapshot.
-        Code::QuotaExceeded if !uri.path().ends_with("/snapshots") => {
+        // snapshot or a volume.
+        Code::QuotaExceeded
+            if !["/snapshots", "/volumes"].iter().any(|it| uri.path().ends_with(it)) =>
+        {
             error
                 .message
                 .insert_str(0, "you have reached the maximum number of concurrent sandboxes: ");

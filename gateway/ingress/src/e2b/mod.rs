@@ -4,7 +4,7 @@
 //! |---|---|---|
 //! | for port 49983, where E2B has its own agent | the sandbox's access token | [`envd`] |
 //! | for another port, with E2B's headers | a token, or none | [`ports`] |
-//! | for one of E2B's routes on the API's own name | an API key | [`control`] |
+//! | for one of E2B's routes on the API's own name | an API key, or a volume's token | [`control`] |
 
 mod create;
 mod egress;
@@ -22,6 +22,7 @@ mod tokens;
 mod unsupported;
 mod usage;
 mod views;
+mod volumes;
 mod webhooks;
 
 use std::sync::Arc;
@@ -49,7 +50,7 @@ const SANDBOX_ID: &str = "e2b-sandbox-id";
 const SANDBOX_PORT: &str = "e2b-sandbox-port";
 const ENVD_PORT: &str = "49983";
 
-/// The control plane.
+/// The control plane, and volumes' files.
 pub fn control(services: AppState, audit_log: Arc<AuditLog>) -> Router {
     let (authenticated, permissions) = authenticated_routes().into_parts();
     let gate = Gate::new(Arc::clone(&services), audit_log, Box::new(E2bPolicy), permissions);
@@ -58,7 +59,8 @@ pub fn control(services: AppState, audit_log: Arc<AuditLog>) -> Router {
         .method_not_allowed_fallback(wrong_method)
         .layer(middleware::map_response(errors::render_control))
         .layer(middleware::from_fn(wrap_request))
-        .with_state(services)
+        .with_state(Arc::clone(&services))
+        .merge(volumes::content::router(services))
 }
 
 /// The routes that take an API key.
@@ -72,6 +74,7 @@ pub fn authenticated_routes() -> ScopedRouter {
         .merge(webhooks::routes())
         .merge(templates::routes())
         .merge(secrets::routes())
+        .merge(volumes::routes())
 }
 
 struct E2bPolicy;

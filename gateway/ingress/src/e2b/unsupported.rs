@@ -11,9 +11,6 @@ use crate::{
 /// These need no key, as some carry tokens that we never issue.
 pub fn routes() -> Router<AppState> {
     let routes = [
-        ("/volumes", "volumes"),
-        ("/volumes/{*rest}", "volumes"),
-        ("/volumecontent/{*rest}", "volumes"),
         ("/teams", "teams, or logging in; set E2B_API_KEY"),
         ("/teams/{*rest}", "teams"),
         ("/sandboxes/{id}/resume", "this old route; use `connect`"),

@@ -7,7 +7,7 @@ use coppice_proto::{
 };
 use serde_json::{Value, json};
 
-use super::{egress::Egress, tokens::Token};
+use super::{egress::Egress, tokens::Token, volumes::VolumeMount};
 use crate::{
     ports::PortDomain,
     service::{Caller, Services},
@@ -76,6 +76,7 @@ pub fn listed(sandbox: &Sandbox) -> Value {
         "memoryMB": size.memory_mib,
         "diskSizeMB": size.disk_mib,
         "metadata": sandbox.labels,
+        "volumeMounts": Vec::from_iter(sandbox.volumes.iter().map(VolumeMount::from)),
         "pausedRetentionSeconds": retain_s,
         "expiresAt": sandbox.retained_until_unix_ms.map(Timestamp::from_unix_ms),
     })

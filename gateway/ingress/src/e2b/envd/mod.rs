@@ -25,6 +25,7 @@ use coppice_proto::{Code, api::Map};
 use http::{HeaderValue, Method, StatusCode, Uri, header};
 
 use self::access::EnvdContext;
+pub use self::entry::name as entry_name;
 use super::{errors, identity_env};
 use crate::{
     ports::PortProxy,

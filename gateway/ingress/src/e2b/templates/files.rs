@@ -41,7 +41,7 @@ pub async fn upload_url(
         Err(error) if error.code == Code::NotFound => false,
         Err(error) => return Err(error.into()),
     };
-    let binding = Binding { generation: 0, key: Some(caller.key()?.id.clone()) };
+    let binding = Binding::without_sandbox(&caller)?;
     let grant = UploadGrant::new(
         &services.auth.signer()?,
         caller.tenant(),

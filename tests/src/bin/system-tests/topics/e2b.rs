@@ -15,6 +15,8 @@ cases! {
     python_keeps_the_disk_alone.isolated().qemu_only().full(),
     an_allowed_name_wins_over_a_denied_internet_and_gets_its_secret.isolated().qemu_only(),
     javascript_uses_a_sandbox_from_start_to_end.isolated().qemu_only(),
+    python_fills_and_mounts_a_volume.isolated().qemu_only(),
+    javascript_fills_and_mounts_a_volume.isolated().qemu_only(),
     the_base_image_has_the_tools_that_programs_expect.isolated().qemu_only().full(),
 }
 
@@ -47,6 +49,14 @@ async fn an_allowed_name_wins_over_a_denied_internet_and_gets_its_secret(
 
 async fn javascript_uses_a_sandbox_from_start_to_end(t: &TestEnv) -> Result<()> {
     node_test(t, include_str!("../../../../e2b/sdk.test.ts")).await
+}
+
+async fn python_fills_and_mounts_a_volume(t: &TestEnv) -> Result<()> {
+    pytest(t, include_str!("../../../../e2b/test_volumes.py")).await
+}
+
+async fn javascript_fills_and_mounts_a_volume(t: &TestEnv) -> Result<()> {
+    node_test(t, include_str!("../../../../e2b/volumes.test.ts")).await
 }
 
 async fn the_base_image_has_the_tools_that_programs_expect(t: &TestEnv) -> Result<()> {
