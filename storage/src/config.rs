@@ -1,6 +1,7 @@
 //! Where the store is, and how to reach it.
 
-use std::{path::PathBuf, time::Duration};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use url::Url;
 
@@ -113,6 +114,18 @@ impl StoreConfig {
             // A request mostly waits, and holds at most 3 MiB while it is decoded.
             prefetch_requests: (cores * 64).min(one_for_each(32)).clamp(16, 1024),
             upload_requests: (cores * 4).min(one_for_each(256)).clamp(8, 128),
+            ..self
+        }
+    }
+
+    /// Gives a process that both reads and uploads its own caches in `dir`, a tenth for its uploads.
+    #[must_use]
+    pub fn with_disk_caches(self, dir: &Path, max_bytes: u64) -> Self {
+        let cache = |name, max_bytes| Some(CacheConfig { dir: dir.join(name), max_bytes });
+        let sent = max_bytes / 10;
+        Self {
+            cache: cache("fetched", max_bytes - sent),
+            upload_cache: cache("sent", sent),
             ..self
         }
     }

@@ -13,6 +13,10 @@ pub enum Error {
     #[error("cannot {action}: the store {store} {outage}: {detail}")]
     Store { store: String, action: String, outage: Outage, detail: String },
 
+    /// A [`ChunkRelay`](crate::ChunkRelay) is away, or the store behind it is.
+    #[error("{0}")]
+    Relay(String),
+
     #[error("chunk {object} {damage}; restore it from a copy of the bucket")]
     Damaged { object: ObjectName, damage: Damage },
 
@@ -44,7 +48,7 @@ pub enum Error {
 impl Error {
     /// Whether the same call may succeed later, once the store has recovered.
     pub fn is_transient(&self) -> bool {
-        matches!(self, Self::Store { .. })
+        matches!(self, Self::Store { .. } | Self::Relay(_))
     }
 
     pub(crate) fn invalid(what: &'static str, reason: impl ToString) -> Self {

@@ -2,11 +2,11 @@
 
 use std::{fmt, sync::Arc};
 
-use object_store::ObjectStore;
+use object_store::{ObjectStore, memory::InMemory};
 
 use crate::bucket::Bucket;
 use crate::fetch::{Fetcher, Reader};
-use crate::{DataKey, Error, Image, ImageRef, Keyring, Result, StoreConfig, Upload};
+use crate::{ChunkRelay, DataKey, Error, Image, ImageRef, Keyring, Result, StoreConfig, Upload};
 
 /// The marker's first line, which ends in its version. The second is the cluster's id.
 const MARKER_HEAD: &str = "coppice store 1\n";
@@ -27,6 +27,19 @@ impl Store {
     /// A store on `objects`. The configuration's URL only names it in errors.
     pub fn with_object_store(objects: Arc<dyn ObjectStore>, config: StoreConfig) -> Self {
         Self { fetcher: Arc::new(Fetcher::new(Bucket::new(objects, &config), &config)) }
+    }
+
+    /// A store for a process that has no access to the bucket. It has its own caches, and reads and
+    /// writes chunks through `relay`. It can see nothing else in the bucket.
+    pub fn relayed(relay: Arc<dyn ChunkRelay>, config: StoreConfig) -> Self {
+        let mut fetcher = Fetcher::new(Bucket::new(Arc::new(InMemory::new()), &config), &config);
+        fetcher.relay = Some(relay);
+        Self { fetcher: Arc::new(fetcher) }
+    }
+
+    /// The far end of a relay: the bucket itself, with its retries and none of the caches.
+    pub fn chunks(&self) -> &dyn ChunkRelay {
+        self.bucket()
     }
 
     /// Marks the store as this cluster's, unless it is so already. Another cluster's is refused,

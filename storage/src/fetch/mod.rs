@@ -23,7 +23,7 @@ use crate::cache::{CacheDir, CacheKey, DiskCache, MemoryCache, UploadCache};
 use crate::chunk::{Cipher, Content, FrameRef, Series};
 use crate::manifest::Node;
 use crate::table::TableNode;
-use crate::{Damage, Result, StoreConfig, join_result, run_blocking, to_usize};
+use crate::{ChunkRelay, Damage, Result, StoreConfig, join_result, run_blocking, to_usize};
 
 /// How long unused pages stay in memory. The kernel caches what guests have read, and the disk cache
 /// has the rest.
@@ -84,6 +84,8 @@ enum Source {
 /// The bucket and its caches, which all the readers of a store share.
 pub(crate) struct Fetcher {
     pub bucket: Bucket,
+    /// If present, chunks are read and written through this and not in `bucket`.
+    pub relay: Option<Arc<dyn ChunkRelay>>,
     upload_cache: Option<Arc<UploadCache>>,
     disk: Option<Arc<DiskCache>>,
     borrowed: Option<CacheDir>,
@@ -100,6 +102,7 @@ impl Fetcher {
         let for_nodes = config.memory_cache_bytes / 3;
         Self {
             bucket,
+            relay: None,
             upload_cache: config.upload_cache.as_ref().map(UploadCache::open).map(Arc::new),
             disk: config.cache.as_ref().map(DiskCache::open),
             borrowed: config.borrowed_cache.clone().map(CacheDir),
@@ -117,7 +120,15 @@ impl Fetcher {
             let content = content.clone();
             spawn_blocking(move || sent.keep(&series, chunk, &content))
         });
-        futures::join!(self.bucket.write(&name, content), OptionFuture::from(keep)).0
+        futures::join!(
+            self.chunks().write_chunk(&name, content.into_iter().collect()),
+            OptionFuture::from(keep)
+        )
+        .0
+    }
+
+    fn chunks(&self) -> &dyn ChunkRelay {
+        self.relay.as_deref().unwrap_or(&self.bucket)
     }
 
     /// The frames of `batch`, in its order.
@@ -241,7 +252,7 @@ impl Fetcher {
     async fn download(self: &Arc<Self>, batch: &Batch, keep: CachePolicy) -> Result<Vec<Frame>> {
         let (first, last) = (&batch.frames[0].1, &batch.frames[batch.frames.len() - 1].1);
         let start = first.bytes().start;
-        let bytes = self.bucket.read(&first.object(), start..last.bytes().end).await?;
+        let bytes = self.chunks().read_chunk(&first.object(), start..last.bytes().end).await?;
         let (this, batch) = (self.clone(), batch.clone());
         run_blocking(move || {
             let cipher = batch.cipher();
