@@ -1,6 +1,7 @@
 //! A volume's latest commit, and how a writer replaces it.
 
 use async_trait::async_trait;
+use coppice_proto::cluster::{VolumeHead, VolumeRoot};
 use coppice_storage::ImageRef;
 use parking_lot::Mutex;
 
@@ -47,6 +48,8 @@ pub struct Commit {
     pub base: u64,
     /// All of its chunks are in the store.
     pub root: Root,
+    /// What the writer has uploaded since its last commit that was accepted.
+    pub uploaded_bytes: u64,
 }
 
 /// The answer to a commit, with the head as of that answer.
@@ -114,5 +117,30 @@ impl Coordinator for LocalCoordinator {
         head.revision += 1;
         head.root = commit.root.clone();
         Ok(Verdict::Accepted(head.clone()))
+    }
+}
+
+impl From<Root> for VolumeRoot {
+    fn from(Root { tree, bytes, entries }: Root) -> Self {
+        Self { tree: tree.to_bytes().into(), bytes, entries }
+    }
+}
+
+impl TryFrom<VolumeRoot> for Root {
+    type Error = coppice_storage::Error;
+
+    fn try_from(VolumeRoot { tree, bytes, entries }: VolumeRoot) -> Result<Self, Self::Error> {
+        let tree = if tree.is_empty() { ImageRef::zeros(0) } else { ImageRef::from_bytes(&tree)? };
+        Ok(Self { tree, bytes, entries })
+    }
+}
+
+impl TryFrom<VolumeHead> for Head {
+    type Error = coppice_storage::Error;
+
+    fn try_from(
+        VolumeHead { revision, root, limit_bytes }: VolumeHead,
+    ) -> Result<Self, Self::Error> {
+        Ok(Self { revision, root: root.unwrap_or_default().try_into()?, limit_bytes })
     }
 }

@@ -11,9 +11,11 @@
 //! Coppice's own volumes. `docs/volume-format.md` gives their stored format.
 
 mod backend;
+mod bucket;
 mod client;
 mod connection;
 mod coordinator;
+mod files;
 mod memory;
 mod session;
 pub mod testing;
@@ -21,9 +23,11 @@ mod tree;
 mod validate;
 
 pub use backend::{Backend, Pins, SavedSession, Stats};
+pub use bucket::{BucketBackend, BucketConfig};
 pub use client::Client;
 pub use coordinator::{Commit, CommitError, Coordinator, Head, LocalCoordinator, Root, Verdict};
 pub use coppice_proto::volumes::hello::Origin;
+pub use files::{Files, Incoming};
 pub use memory::{MemoryAccount, MemoryPool};
 pub use nix::errno::Errno;
 pub use session::{Frozen, Session};
@@ -43,6 +47,9 @@ pub mod limits {
     pub const TARGET_BYTES: usize = 4095;
     /// The most files that a mount has open. Another gives `ENFILE`.
     pub const OPEN_FILES: usize = 16_384;
+    /// The most bytes in the files that a mount of a customer's bucket has open and has written to.
+    /// More gives `EDQUOT`.
+    pub const BUCKET_DRAFT_BYTES: u64 = 64 << 30;
     /// What each name counts against the quota, so that empty files are not free.
     pub const ENTRY_BYTES: u64 = 512;
 }

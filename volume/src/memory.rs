@@ -47,8 +47,12 @@ impl MemoryAccount {
     /// Whether the mount may take more. If not, it makes room by storing what it holds.
     pub fn has_room(&self) -> bool {
         let used = self.used();
-        used < GUARANTEED_BYTES
-            || used < MAX_BYTES && self.pool.used.load(Relaxed) < self.pool.limit
+        used < GUARANTEED_BYTES || used < MAX_BYTES && self.pool_has_room()
+    }
+
+    /// Whether the pool that all mounts share has room, for what a mount can do without.
+    pub(crate) fn pool_has_room(&self) -> bool {
+        self.pool.used.load(Relaxed) < self.pool.limit
     }
 
     /// A copy of `data`, which is charged until its last slice is dropped.

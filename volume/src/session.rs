@@ -7,15 +7,19 @@
 //! session is [`Frozen`] it answers nothing that would alter it. So each request that the paused
 //! guest has sent is either part of the saved session, or unanswered and repeated later.
 
-use std::sync::Arc;
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use coppice_proto::volumes::{self, Reply, Request, reply::Outcome, request::Operation};
 use parking_lot::Mutex;
 use prost::Message;
-use tokio::sync::{OwnedRwLockWriteGuard, RwLock};
+use tokio::sync::{Notify, OwnedRwLockWriteGuard, RwLock};
+use tokio::time::timeout;
 
 use crate::connection::ConnectionSlot;
 use crate::{Backend, Errno, Origin, SavedSession, validate};
+
+/// How long a freeze waits for a request, which may be waiting for a bucket that a tenant controls.
+const PREEMPT_AFTER: Duration = Duration::from_secs(2);
 
 pub struct Session {
     backend: Arc<dyn Backend>,
@@ -25,6 +29,7 @@ pub struct Session {
     changing: tokio::sync::Mutex<()>,
     /// Shared by the requests that alter the session, and taken whole by [`Frozen`].
     gate: Arc<RwLock<()>>,
+    preempted: Notify,
     pub(crate) connection: ConnectionSlot,
 }
 
@@ -60,6 +65,7 @@ impl Session {
             state: Arc::new(State { origin: origin.into(), ..saved.unwrap_or_default() }.into()),
             changing: Default::default(),
             gate: Arc::default(),
+            preempted: Notify::new(),
             connection: ConnectionSlot::default(),
         })
     }
@@ -78,11 +84,17 @@ impl Session {
         self.state.lock().set_origin(Origin::Continued);
         let Some(operation) = operation else { return reply(Err(Errno::ENOSYS)) };
         let (is_change, is_sync) = (operation.is_change(), matches!(operation, Operation::Sync(_)));
-        let _turn = self.admit(&operation).await;
-        if let Some(earlier) = self.state.lock().reply_to(id) {
-            return earlier;
-        }
-        let outcome = self.perform(operation, now).await;
+        let (outcome, _turn) = loop {
+            let turn = self.admit(&operation).await;
+            if let Some(earlier) = self.state.lock().reply_to(id) {
+                return earlier;
+            }
+            tokio::select! {
+                biased;
+                outcome = self.perform(operation.clone(), now) => break (outcome, turn),
+                () = self.preempted.notified(), if alters_session(&operation) => {}
+            }
+        };
         let has_failed = outcome.is_err();
         let reply = reply(outcome);
         if is_change {
@@ -105,8 +117,15 @@ impl Session {
     }
 
     /// Waits for the requests that are altering the session, and holds back any others. Reads go on.
+    /// A guest's request that takes too long is cancelled, and starts again after the thaw.
     pub async fn freeze(&self) -> Frozen {
-        let _gate = self.gate.clone().write_owned().await;
+        let mut gate = pin!(self.gate.clone().write_owned());
+        let _gate = loop {
+            match timeout(PREEMPT_AFTER, &mut gate).await {
+                Ok(gate) => break gate,
+                Err(_) => self.preempted.notify_waiters(),
+            }
+        };
         Frozen { backend: self.backend.clone(), state: self.state.clone(), _gate }
     }
 
@@ -117,9 +136,7 @@ impl Session {
     /// Waits until the operation may run, and returns the locks to hold meanwhile.
     async fn admit(&self, operation: &Operation) -> impl Send + use<'_> {
         let changing = if operation.is_change() { Some(self.changing.lock().await) } else { None };
-        let alters =
-            changing.is_some() || matches!(operation, Operation::Open(_) | Operation::Close(_));
-        (changing, if alters { Some(self.gate.read().await) } else { None })
+        (changing, if alters_session(operation) { Some(self.gate.read().await) } else { None })
     }
 
     async fn perform(&self, operation: Operation, now: i64) -> Result<Option<Outcome>, Errno> {
@@ -127,6 +144,10 @@ impl Session {
         validate::check(&operation)?;
         self.backend.call(operation, now).await
     }
+}
+
+fn alters_session(operation: &Operation) -> bool {
+    operation.is_change() || matches!(operation, Operation::Open(_) | Operation::Close(_))
 }
 
 impl State {

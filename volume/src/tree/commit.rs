@@ -5,6 +5,7 @@
 //! into the next round. Only this task commits, so no caller can abandon a commit half-way.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::{sync::Arc, time::Duration};
 
 use coppice_storage::{Link, TableWriter};
@@ -21,8 +22,7 @@ use super::view::View;
 use crate::memory::GUARANTEED_BYTES;
 use crate::{Commit, CommitError, Errno, Head, Root, Verdict};
 
-/// What the id of every upload of a volume starts with.
-pub const UPLOAD_PREFIX: &str = "volume-";
+pub use coppice_proto::volumes::UPLOAD_PREFIX;
 
 /// How long changes gather before a round starts unasked.
 const COMMIT_DELAY: Duration = Duration::from_millis(500);
@@ -39,6 +39,8 @@ pub(super) struct CommitState {
     /// Held to move the view to another commit, and while the outcome of a commit is unknown.
     rebasing: tokio::sync::Mutex<()>,
     losses: Mutex<Losses>,
+    /// What has been uploaded since the last commit.
+    uncommitted_bytes: AtomicU64,
 }
 
 /// What the next round is asked to do.
@@ -72,6 +74,7 @@ impl CommitState {
             progress: watch::Sender::default(),
             rebasing: Default::default(),
             losses: Losses { count: has_unreported_loss.into(), reported: 0 }.into(),
+            uncommitted_bytes: AtomicU64::new(0),
         }
     }
 
@@ -192,6 +195,7 @@ impl Mount {
     pub(super) async fn finish_upload(&self, writer: TableWriter) -> Result<()> {
         let bytes = writer.finish().await?;
         self.stats.lock().uploaded_bytes += bytes;
+        self.commits.uncommitted_bytes.fetch_add(bytes, Relaxed);
         Ok(())
     }
 
@@ -229,12 +233,14 @@ impl Mount {
                 return Ok(());
             }
             let _rebasing = self.commits.rebasing.lock().await;
-            match self.propose(&Commit { id: rand::random(), base, root }).await? {
+            let uploaded_bytes = self.commits.uncommitted_bytes.load(Relaxed);
+            match self.propose(&Commit { id: rand::random(), base, root, uploaded_bytes }).await? {
                 Verdict::Conflict(head) => {
                     self.stats.lock().conflicts += 1;
                     self.advance(&head).await?;
                 }
                 Verdict::Accepted(head) => {
+                    self.commits.uncommitted_bytes.fetch_sub(uploaded_bytes, Relaxed);
                     self.note_commit(losses);
                     let rebase = || async {
                         self.log.write().await.rebase(&self.tables, &head, count).await

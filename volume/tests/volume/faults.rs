@@ -4,6 +4,7 @@ use std::sync::{Arc, OnceLock};
 use std::{fs, pin::pin, time::Duration};
 
 use async_trait::async_trait;
+use coppice_proto::volumes::{ROOT_INODE, Remove, Request, request::Operation};
 use coppice_volume::testing::MemoryVolume;
 use coppice_volume::{
     Commit, CommitError, Coordinator, Errno, Head, MemoryPool, Origin, Session, Verdict,
@@ -124,4 +125,28 @@ async fn collection_spares_a_commit_that_is_under_way() {
     mount.delete("f").await.unwrap();
     mount.sync().await.unwrap();
     assert_eq!(collect(&volume, &[], Vec::new()).await, 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_freeze_does_not_wait_for_a_stalled_change_which_runs_after_the_thaw() {
+    let scratch = tempfile::tempdir().unwrap();
+    let (here, away) = (scratch.path().join("store"), scratch.path().join("away"));
+    let volume = MemoryVolume::new();
+    let writer = Mount::new(&in_directory(&volume, &here)).await;
+    writer.put("f", "data").await;
+    writer.sync().await.unwrap();
+    let mount = Mount::new(&in_directory(&volume, &here)).await;
+    fs::rename(&here, &away).unwrap();
+
+    let remove = Remove { parent: ROOT_INODE, name: "f".into(), is_directory: false };
+    let request = Request { id: 1, now: 0, operation: Some(Operation::Remove(remove)) };
+    let session = mount.session().clone();
+    let change = tokio::spawn(async move { session.answer(request).await });
+    tokio::time::sleep(Duration::from_secs(1)).await;
+    let frozen = timeout(LONG, mount.session().freeze()).await.unwrap();
+    fs::rename(&away, &here).unwrap();
+    tokio::time::sleep(LONG).await;
+    assert_eq!(mount.names(ROOT_INODE).await, ["f"]);
+    drop(frozen);
+    assert_eq!(change.await.unwrap().outcome, None);
 }

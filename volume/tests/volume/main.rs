@@ -1,8 +1,10 @@
 //! The host's filesystem, driven as a guest drives it but with no mount.
 
+mod bucket;
 mod connection;
 mod costs;
 mod faults;
+mod files;
 mod filesystem;
 mod fixture;
 mod histories;
