@@ -24,9 +24,11 @@ impl Role {
     fn may_call(self, service: &str) -> bool {
         match service.strip_prefix("coppice.").unwrap_or_default() {
             "cluster.v1.Enrolment" => true,
-            "cluster.v1.Fleet" => self == Self::Worker,
+            "cluster.v1.Fleet" | "cluster.v1.VolumeHeads" => self == Self::Worker,
             "cluster.v1.Builder"
             | "cluster.v1.Assembly"
+            | "cluster.v1.VolumePins"
+            | "cluster.v1.VolumeTickets"
             | "disks.v1.Grants"
             | "scheduler.v1.Raft" => self == Self::Scheduler,
             "cluster.v1.Scheduler"
@@ -38,6 +40,8 @@ impl Role {
             | "cluster.v1.Timeline"
             | "cluster.v1.Metering"
             | "cluster.v1.TenantSettings"
+            | "cluster.v1.Volumes"
+            | "cluster.v1.VolumeFiles"
             | "cluster.v1.Webhooks"
             | "disks.v1.Disks"
             | "disks.v1.DiskReader"

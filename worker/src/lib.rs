@@ -12,14 +12,14 @@
 //! |---|---|
 //! | `worker` | Assembles the parts, and runs their loops |
 //! | `service`, `backend` | Serve the ingress and monitoring; implement the reconciler's traits |
-//! | `pool`, `template`, `disks` | The warm pool; template builds; reading stored disks |
+//! | `pool`, `template`, `disks`, `volumes` | The warm pool; template builds; reading stored disks; the volume server |
 //! | `history` | Each sandbox's commands, output, network log and metrics |
 //! | `vm` | One VM: start, adopt, pause, snapshot and remove |
 //! | `host` | What all VMs share: memory, the build cache, the daemons and the store |
-//! | `daemon`, `vmm` | Supervise the pager, egress gateway and fence; drive Firecracker and QEMU |
+//! | `daemon`, `vmm` | Supervise the pager, egress gateway, fence and volume server; drive Firecracker and QEMU |
 //! | `sys` | Linux: processes, cgroups, jails and network namespaces |
 //! | [`reconciler`] | Makes every decision about a sandbox, and acts only through its own traits |
-//! | `error`, `placement`, `limiter` | Error codes, and why a VM ends; a placement's id; fair limits |
+//! | `error`, `placement`, `limiter`, `tickets` | Error codes, and why a VM ends; a placement's id; fair limits; permissions for one call |
 //!
 //! The layers from `sys` to `pool` and `template` do not import the reconciler either.
 
@@ -36,8 +36,10 @@ pub mod reconciler;
 mod service;
 mod sys;
 mod template;
+mod tickets;
 mod vm;
 mod vmm;
+mod volumes;
 mod worker;
 
 pub use self::{
@@ -47,5 +49,6 @@ pub use self::{
     sys::{info::cpus, network::NetworkSlot},
     template::registries::RegistrySettings,
     vmm::{DiskLimits, Vmm},
+    volumes::{ConfinedVolumeServer, HeadCache, VolumeServerOptions},
     worker::{Config, Stop, Worker},
 };

@@ -30,6 +30,7 @@ use crate::{
         fence::FenceSupervisor,
         pager::PagerSupervisor,
         supervisor::DaemonCommand,
+        volumes::{self, VolumeServer, VolumeServerConfig},
     },
     disks::{DiskReaderService, ReaderCommand, ReaderPool, Tickets},
     history::Histories,
@@ -82,6 +83,9 @@ pub struct Config {
     pub upstream_proxy: Option<UpstreamProxy>,
     pub fence: DaemonCommand,
     pub disk_reader: ReaderCommand,
+    pub volume_server: DaemonCommand,
+    /// The working directory that the volume server's command names.
+    pub volume_dir: PathBuf,
     /// The static binary that is init in every guest.
     pub agent: &'static [u8],
 }
@@ -130,6 +134,16 @@ impl Worker {
         made.with_context(|| format!("making {}", vms.display()))?;
         let cgroups = Hierarchy::find()?;
         let memory = MemoryMonitor::new(Meter::new(&cgroups)?);
+        let fleet = FleetAddresses::new(endpoint.clone(), schedulers.clone());
+        let volumes = VolumeServerConfig {
+            command: config.volume_server,
+            dir: config.volume_dir,
+            worker: name.clone(),
+            schedulers: schedulers.clone(),
+            store: config.store.clone(),
+            fleet: fleet.ranges.subscribe(),
+            proxy_login: config.upstream_proxy.as_ref().and_then(|proxy| proxy.url.login.clone()),
+        };
         let host = Arc::new(Host {
             vmm: Releases::find(config.vmm, &config.vmm_dirs)?,
             slots: SlotPool::start(info::cpus(), memory.measure().total_mib),
@@ -140,10 +154,11 @@ impl Worker {
             gateway: Gateway::new(
                 config.egress,
                 &data_dir,
-                FleetAddresses::new(endpoint.clone(), schedulers.clone()),
+                fleet,
                 config.upstream_proxy.as_ref().map(|proxy| proxy.url.clone()),
             ),
             fence: Arc::new(FenceSupervisor::find(config.fence, &data_dir, &vms).await?),
+            volumes: VolumeServer::find(volumes, &data_dir).await?,
             store: config.store,
             cache: Cache::new(
                 config.cache_dir,
@@ -185,6 +200,7 @@ impl Worker {
             records_steps: true,
             measures_usage: true,
             reads_disks: true,
+            mounts_volumes: true,
             guest_version: host.cache.guest_version(),
             labels: config.labels.into_iter().collect(),
             folder_id: data_dir::id(&host.data_dir)?,
@@ -243,6 +259,7 @@ impl Worker {
             .add_service(disks)
             .add_service(AssemblyServer::new(builds.clone()))
             .add_service(BuilderServer::new(builds.clone()));
+        let routes = volumes::routes(routes, &host.volumes);
         let server = tokio::spawn(listener.serve(routes, closing.clone()));
         let server = AbortOnDropHandle::new(server);
 
@@ -266,6 +283,7 @@ impl Worker {
             never = host.fence.supervise() => match never {},
             never = host.gateway.supervise() => match never {},
             never = host.gateway.fleet.refresh_loop() => match never {},
+            never = host.volumes.supervise() => match never {},
             never = pool.maintain() => match never {},
             never = readers.expire_loop() => match never {},
         };
@@ -278,6 +296,7 @@ impl Worker {
             .and(pool.empty().await)
             .and(host.fence.release().await)
             .and(host.gateway.supervisor.release().await)
+            .and(host.volumes.release().await)
             .and(host.pager.release().await)
     }
 }

@@ -70,6 +70,13 @@ impl BackupCommand {
                         restored.missing_chunks
                     ));
                 }
+                if restored.recovered_volumes > 0 {
+                    output::note(format_args!(
+                        "volumes with later writes, which are kept: {}; the version {id} of each \
+                         that existed then is what the backup had",
+                        restored.recovered_volumes
+                    ));
+                }
                 output::line(format_args!(
                     "restored {id} of {created_at} (sandboxes: {sandboxes}, snapshots: {snapshots}); \
                      now start every founder"

@@ -79,6 +79,36 @@ impl OutboundSettings {
         })
     }
 
+    /// The flags that give a daemon these settings, but not the proxy's login.
+    pub fn arguments(&self) -> Result<Vec<OsString>> {
+        let (outbound, mut arguments) = (self.config()?, Vec::new());
+        let mut pass = |flag: &str, value: OsString| arguments.extend([flag.into(), value]);
+        for range in outbound.open_ranges {
+            pass("--open-range", range.to_string().into());
+        }
+        for range in outbound.fleet {
+            pass("--fleet-range", range.to_string().into());
+        }
+        for zone in outbound.internal_zones {
+            pass("--internal-zone", zone.as_str().into());
+        }
+        if let Some(resolver) = outbound.resolver {
+            pass("--resolver", resolver.to_string().into());
+        }
+        if let Some(file) = outbound.upstream_ca {
+            pass("--upstream-ca", std::path::absolute(file)?.into());
+        }
+        if let Some(UpstreamProxy { url, bypass, blocks_private }) = outbound.upstream_proxy {
+            // The URL prints without its login, which the worker sends over the socket.
+            pass("--upstream-proxy", url.to_string().into());
+            for entry in bypass {
+                pass("--no-proxy", entry.to_string().into());
+            }
+            arguments.extend(blocks_private.then(|| OsString::from("--proxy-blocks-private")));
+        }
+        Ok(arguments)
+    }
+
     pub fn http_client(&self) -> Result<HttpClient> {
         HttpClient::new(&self.config()?).context("--upstream-ca")
     }
@@ -125,36 +155,16 @@ pub struct Args {
 
 impl Settings {
     pub fn command(self, runtime_dir: &Path) -> Result<DaemonCommand> {
-        let (socket, outbound) = (runtime_dir.join("egress.sock"), self.outbound.config()?);
-        let mut arguments = vec![OsString::from("egress")];
-        let mut pass = |flag: &str, value: Option<OsString>| {
-            arguments.extend(value.into_iter().flat_map(|value| [flag.into(), value]));
-        };
-        pass("--socket", Some(socket.clone().into()));
-        for range in outbound.open_ranges {
-            pass("--open-range", Some(range.to_string().into()));
-        }
-        for range in outbound.fleet {
-            pass("--fleet-range", Some(range.to_string().into()));
-        }
-        for zone in outbound.internal_zones {
-            pass("--internal-zone", Some(zone.as_str().into()));
-        }
-        pass("--resolver", outbound.resolver.map(|it| it.to_string().into()));
-        pass(
-            "--upstream-ca",
-            outbound.upstream_ca.map(std::path::absolute).transpose()?.map(Into::into),
-        );
-        pass("--egress-connections", self.egress_connections.map(|it| it.to_string().into()));
-        pass("--egress-mbit", self.egress_mbit.map(|it| it.to_string().into()));
-        pass("--egress-memory-mib", self.egress_memory_mib.map(|it| it.to_string().into()));
-        if let Some(UpstreamProxy { url, bypass, blocks_private }) = outbound.upstream_proxy {
-            // The URL prints without its login, which the worker sends over the socket.
-            pass("--upstream-proxy", Some(url.to_string().into()));
-            for entry in bypass {
-                pass("--no-proxy", Some(entry.to_string().into()));
-            }
-            arguments.extend(blocks_private.then(|| OsString::from("--proxy-blocks-private")));
+        let socket = runtime_dir.join("egress.sock");
+        let mut arguments: Vec<OsString> =
+            vec!["egress".into(), "--socket".into(), socket.clone().into()];
+        arguments.extend(self.outbound.arguments()?);
+        for (flag, limit) in [
+            ("--egress-connections", self.egress_connections),
+            ("--egress-mbit", self.egress_mbit),
+            ("--egress-memory-mib", self.egress_memory_mib),
+        ] {
+            arguments.extend(limit.into_iter().flat_map(|it| [flag.into(), it.to_string().into()]));
         }
         Ok(DaemonCommand { program: std::env::current_exe()?, arguments, socket })
     }

@@ -19,6 +19,7 @@ mod registries;
 mod scheduler;
 mod signals;
 mod values;
+mod volume_server;
 mod worker;
 
 use std::{path::PathBuf, process::ExitCode};
@@ -77,6 +78,9 @@ pub enum Command {
     /// Read files from a stored disk, with no privilege. A worker starts this automatically.
     #[command(hide = true)]
     DiskReader(disk_reader::Args),
+    /// Serve volumes to guests, with no privilege. A worker starts this automatically.
+    #[command(hide = true)]
+    VolumeServer(volume_server::Args),
 }
 
 impl Command {
@@ -88,6 +92,9 @@ impl Command {
             Self::Gateway(args) => serve(args.telemetry(), gateway::run(*args)),
             Self::Fence(args) => serve(TelemetryConfig::inherited(), fence::run(args)),
             Self::DiskReader(args) => disk_reader::run(&args).map(|()| ExitCode::SUCCESS),
+            Self::VolumeServer(args) => {
+                serve(TelemetryConfig::inherited(), volume_server::confine(args)?.serve())
+            }
             Self::Doctor(args) => doctor::run(&args),
             Self::Check(args) => serve(TelemetryConfig::default(), check::run(*args)),
             Self::Prepare(args) => serve(TelemetryConfig::default(), prepare::run(args)),

@@ -23,7 +23,7 @@ use super::{
     pager,
     registries::RegistryOptions,
     signals::Signals,
-    values,
+    values, volume_server,
 };
 
 /// The guest's init, which `build.rs` builds. As a `const`, it would be embedded once for each use.
@@ -69,6 +69,9 @@ pub struct WorkerOptions {
     /// The maximum size of the disk cache of the store's chunks
     #[arg(long, value_name = "MIB", env = "COPPICE_CHUNK_CACHE_MIB", default_value_t = 10_240)]
     chunk_cache_mib: u32,
+    /// The maximum size of the disk cache of volumes' data
+    #[arg(long, value_name = "MIB", env = "COPPICE_VOLUME_CACHE_MIB", default_value_t = 10_240)]
+    volume_cache_mib: u32,
     /// This worker's labels, which a sandbox's `worker_labels` can select
     #[arg(long, value_name = "NAME=VALUE", env = "COPPICE_LABELS")]
     #[arg(value_delimiter = ',', value_parser = values::pair)]
@@ -147,6 +150,10 @@ impl WorkerOptions {
             chunk_cache: chunk_cache(dir.path()),
             chunk_cache_mib: self.chunk_cache_mib,
         };
+        let volume_dir = dir.worker().join("volumes");
+        let outbound = &self.egress.outbound;
+        let volume_server =
+            volume_server::command(runtime_dir, &volume_dir, self.volume_cache_mib, outbound)?;
         Worker::start(Config {
             name,
             endpoint,
@@ -172,6 +179,8 @@ impl WorkerOptions {
             egress: self.egress.command(runtime_dir)?,
             fence: fence::Args { runtime_dir: runtime_dir.into() }.command()?,
             disk_reader: disk_reader::command(),
+            volume_server,
+            volume_dir,
             agent: AGENT,
         })
         .await

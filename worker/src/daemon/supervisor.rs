@@ -5,7 +5,7 @@ use std::{
     ffi::OsString,
     fs::{self, File},
     io::Write,
-    os::unix::{ffi::OsStrExt, process::CommandExt},
+    os::unix::{ffi::OsStrExt, fs::MetadataExt, process::CommandExt},
     path::{Path, PathBuf},
     process::{Command, Stdio},
     time::{Duration, Instant},
@@ -138,6 +138,13 @@ impl<D: Daemon> Supervisor<D> {
             }
         }
         Ok(())
+    }
+
+    /// Whether a daemon has other arguments than this worker would give it, or another program file.
+    pub fn is_outdated(&self, process: &Process) -> bool {
+        let identity = |file: &Path| fs::metadata(file).map(|it| (it.dev(), it.ino())).ok();
+        let (ours, theirs) = (identity(&self.command.program), identity(&process.proc("exe")));
+        !self.has_our_arguments(process) || ours.is_some() && theirs.is_some() && ours != theirs
     }
 
     fn file(&self, extension: &str) -> PathBuf {

@@ -14,7 +14,9 @@ use coppice_storage::Store;
 
 use self::{cache::Cache, memory::MemoryMonitor};
 use crate::{
-    daemon::{egress::Gateway, fence::FenceSupervisor, pager::PagerSupervisor},
+    daemon::{
+        egress::Gateway, fence::FenceSupervisor, pager::PagerSupervisor, volumes::VolumeServer,
+    },
     sys::{cgroup::Hierarchy, network::SlotPool},
     vmm::{DiskLimits, Releases},
 };
@@ -31,6 +33,7 @@ pub struct Host {
     pub pager: PagerSupervisor,
     pub gateway: Gateway,
     pub fence: Arc<FenceSupervisor>,
+    pub volumes: Arc<VolumeServer>,
     pub store: Store,
     pub cache: Cache,
 }

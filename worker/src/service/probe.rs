@@ -87,6 +87,16 @@ impl Probe for WorkerProbe {
             scrape.gauges("coppice_worker_egress_flows", help, "protocol", flows);
         }
 
+        if let Some(volumes) = self.host.volumes.measure().await {
+            let help = "Mounts of volumes that the worker serves";
+            scrape.gauge("coppice_worker_volume_mounts", help, volumes.mounts);
+            let help = "Mounts that are waiting for the object store or the schedulers";
+            scrape.gauge("coppice_worker_stalled_volume_mounts", help, volumes.stalled_mounts);
+            let help = "The memory that holds changes to volumes until they are stored";
+            scrape.gauge("coppice_worker_volume_buffered_bytes", help, volumes.buffered_bytes);
+            scrape.relay("volumes", &volumes.open_metrics);
+        }
+
         let Some(pager) = self.host.pager.current().await else { return };
         if let Ok(measures) = pager.client.measure().await {
             let help = "VMs that are waiting for the object store";

@@ -1,0 +1,222 @@
+//! Answers the worker: `VolumeServer`, `VolumePins`, and the socket for guests' connections.
+
+use std::{collections::HashMap, convert::Infallible, io, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use coppice_egress::daemon::{receive, send};
+use coppice_proto::{
+    Code, Result,
+    cluster::{
+        AttachedMounts, Empty, MountConnection, MountPaths, MountStall, PinnedObjects,
+        PlacementName, SavedMountList, VolumeServerMeasures, VolumeServerSettings,
+        volume_pins_server::VolumePins, volume_server_server::VolumeServer,
+    },
+    network::{IpNet, ProxyLogin},
+};
+use coppice_volume::Pins;
+use futures::{StreamExt, stream, stream::BoxStream};
+use parking_lot::Mutex;
+use tokio::net::{TcpStream, UnixListener, UnixStream};
+use tokio_util::sync::CancellationToken;
+use tonic::{Request, Response, Status};
+
+use super::{mounts::Placement, sessions::Sessions};
+use crate::daemon::volumes::name_of;
+
+/// An image's reference takes about a hundred bytes.
+const PINS_PER_PAGE: usize = 4096;
+/// An accept usually fails for lack of descriptors, so the server waits for some to close.
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
+
+type Reply<T> = Result<Response<T>, Status>;
+type Items<T> = BoxStream<'static, Result<T, Status>>;
+
+pub struct Control {
+    sessions: Arc<Sessions>,
+    placements: Mutex<HashMap<String, Arc<Placement>>>,
+    pub retired: CancellationToken,
+}
+
+impl Control {
+    pub fn new(sessions: Arc<Sessions>) -> Self {
+        Self { sessions, placements: Mutex::default(), retired: CancellationToken::new() }
+    }
+
+    pub fn has_mounts(&self) -> bool {
+        !self.placements.lock().is_empty()
+    }
+
+    pub async fn take_connections(self: &Arc<Self>, listener: UnixListener) -> Infallible {
+        loop {
+            let Ok((worker, _)) = listener.accept().await else {
+                tokio::time::sleep(ACCEPT_RETRY_DELAY).await;
+                continue;
+            };
+            let control = self.clone();
+            tokio::spawn(async move {
+                if let Err(error) = control.take_connection(worker).await {
+                    tracing::warn!(%error, "cannot take a guest's connection");
+                }
+            });
+        }
+    }
+
+    async fn take_connection(&self, mut worker: UnixStream) -> io::Result<()> {
+        let (MountConnection { placement, path }, mut descriptors) = receive(&mut worker).await?;
+        let stream =
+            std::net::TcpStream::from(descriptors.pop().ok_or(io::ErrorKind::InvalidInput)?);
+        stream.set_nonblocking(true)?;
+        let stream = TcpStream::from_std(stream)?;
+        self.find(&placement)
+            .and_then(|it| it.connect(&path, stream))
+            .ok_or(io::ErrorKind::NotFound)?;
+        send(&mut worker, &Empty {}, &[]).await
+    }
+
+    fn find(&self, name: &str) -> Option<Arc<Placement>> {
+        self.placements.lock().get(name).cloned()
+    }
+
+    fn all(&self) -> Vec<Arc<Placement>> {
+        self.placements.lock().values().cloned().collect()
+    }
+
+    /// Does `work` on a placement, unless that is missing or is detached meanwhile.
+    async fn with_placement<T, F: Future<Output = Result<T>>>(
+        &self,
+        request: Request<PlacementName>,
+        work: impl FnOnce(Arc<Placement>) -> F,
+    ) -> Reply<T> {
+        let missing = || Code::Unavailable.because("the volume server has no sessions for it");
+        let placement = self.find(&request.get_ref().name).ok_or_else(missing)?;
+        let outcome = placement.detached.run_until_cancelled(work(placement.clone())).await;
+        Ok(Response::new(outcome.ok_or_else(missing)??))
+    }
+}
+
+fn done() -> Reply<Empty> {
+    Ok(Response::new(Empty {}))
+}
+
+#[tonic::async_trait]
+impl VolumeServer for Control {
+    type ListAttachedStream = Items<AttachedMounts>;
+
+    async fn configure(&self, request: Request<VolumeServerSettings>) -> Reply<Empty> {
+        let VolumeServerSettings { fleet, proxy_username, proxy_password } = request.into_inner();
+        let fleet = fleet.iter().map(|range| range.parse()).collect::<Result<Vec<IpNet>, _>>();
+        let fleet = fleet.map_err(|error| Code::InvalidRequest.because(error.to_string()))?;
+        if !fleet.is_empty() {
+            self.sessions.http.set_fleet(fleet);
+        }
+        let login = ProxyLogin { username: proxy_username, password: proxy_password };
+        self.sessions.http.set_proxy_login(Some(login).filter(|login| !login.username.is_empty()));
+        done()
+    }
+
+    async fn attach(&self, request: Request<AttachedMounts>) -> Reply<Empty> {
+        let (name, attached) = (name_of(request.get_ref()), request.into_inner());
+        if attached.mounts.is_empty() {
+            return Err(Code::InvalidRequest.because("it names no mount").into());
+        }
+        let mut placements = self.placements.lock();
+        if let Some(placement) = placements.get(&name).filter(|_| !attached.is_start) {
+            placement.update(attached.mounts);
+        } else if let Some(old) =
+            placements.insert(name, Placement::start(&self.sessions, attached).into())
+        {
+            old.detached.cancel();
+        }
+        done()
+    }
+
+    async fn detach(&self, request: Request<PlacementName>) -> Reply<Empty> {
+        if let Some(placement) = self.placements.lock().remove(&request.get_ref().name) {
+            placement.detached.cancel();
+        }
+        done()
+    }
+
+    async fn list_attached(&self, _: Request<Empty>) -> Reply<Self::ListAttachedStream> {
+        Ok(Response::new(stream::iter(self.all()).map(|it| Ok(it.attached())).boxed()))
+    }
+
+    async fn await_unconnected(&self, request: Request<PlacementName>) -> Reply<MountPaths> {
+        let unconnected =
+            |it: Arc<Placement>| async move { Ok(MountPaths { items: it.unconnected().await }) };
+        self.with_placement(request, unconnected).await
+    }
+
+    async fn freeze(&self, request: Request<PlacementName>) -> Reply<Empty> {
+        self.with_placement(request, |it| async move { it.freeze().await.map(|()| Empty {}) }).await
+    }
+
+    async fn save(&self, request: Request<PlacementName>) -> Reply<SavedMountList> {
+        self.with_placement(
+            request,
+            |it| async move { Ok(SavedMountList { items: it.save().await? }) },
+        )
+        .await
+    }
+
+    async fn thaw(&self, request: Request<PlacementName>) -> Reply<Empty> {
+        if let Some(placement) = self.find(&request.get_ref().name) {
+            placement.thaw();
+        }
+        done()
+    }
+
+    async fn sync(&self, request: Request<PlacementName>) -> Reply<Empty> {
+        if self.find(&request.get_ref().name).is_none() {
+            return done();
+        }
+        self.with_placement(request, |it| async move { it.sync().await.map(|()| Empty {}) }).await
+    }
+
+    async fn get_stall(&self, request: Request<PlacementName>) -> Reply<MountStall> {
+        let cause = self.find(&request.get_ref().name).and_then(|placement| placement.stall());
+        Ok(Response::new(MountStall { cause }))
+    }
+
+    async fn measure(&self, _: Request<Empty>) -> Reply<VolumeServerMeasures> {
+        let (placements, backends) = (self.all(), self.sessions.backends());
+        Ok(Response::new(VolumeServerMeasures {
+            mounts: placements.iter().map(|it| it.mount_count() as u64).sum(),
+            stalled_mounts: placements.iter().map(|it| it.stalled_count() as u64).sum(),
+            buffered_bytes: backends.iter().map(|it| it.stats().buffered_bytes).sum(),
+            open_metrics: coppice_telemetry::encode_metrics(),
+        }))
+    }
+
+    async fn retire(&self, _: Request<Empty>) -> Reply<Empty> {
+        if self.has_mounts() {
+            return Err(Code::Conflict.because("the volume server has mounts").into());
+        }
+        self.retired.cancel();
+        done()
+    }
+}
+
+#[tonic::async_trait]
+impl VolumePins for Control {
+    type ListVolumePinsStream = Items<PinnedObjects>;
+
+    async fn list_volume_pins(&self, _: Request<Empty>) -> Reply<Self::ListVolumePinsStream> {
+        let mut pins = Pins::default();
+        // A saved session's images pass from its mount to its back end, and the reverse.
+        let saved = || self.all().into_iter().flat_map(|placement| placement.pins());
+        pins.images.extend(saved());
+        self.sessions.pin(&mut pins).await;
+        pins.images.extend(saved());
+
+        let images = Vec::from_iter(pins.images.iter().map(|image| Bytes::from(image.to_bytes())));
+        let uploads = Vec::from_iter(pins.uploads);
+        let images = images
+            .chunks(PINS_PER_PAGE)
+            .map(|it| PinnedObjects { images: it.into(), uploads: vec![] });
+        let uploads = uploads
+            .chunks(PINS_PER_PAGE)
+            .map(|it| PinnedObjects { images: vec![], uploads: it.into() });
+        Ok(Response::new(stream::iter(Vec::from_iter(images.chain(uploads))).map(Ok).boxed()))
+    }
+}
