@@ -1,4 +1,4 @@
-//! What a sandbox's directories hold, and how that changes.
+//! What directories hold, and how that changes.
 
 use std::{
     fmt,
@@ -54,13 +54,17 @@ impl Client {
     }
 
     /// Makes the directories above it too. One that is there already is no error.
-    pub async fn make_folder(&self, sandbox: &str, path: impl Into<GuestPath>) -> Result<Entry> {
+    pub async fn make_folder(
+        &self,
+        target: impl Into<Source>,
+        path: impl Into<GuestPath>,
+    ) -> Result<Entry> {
         let request = MakeFolder::from(path.into());
-        self.post(&["sandboxes", sandbox, "files", "mkdir"])?.json(&request).send_json().await
+        self.post(&target.into().route(&["files", "mkdir"]))?.json(&request).send_json().await
     }
 
-    pub async fn move_file(&self, sandbox: &str, request: &MoveFile) -> Result<Entry> {
-        self.post(&["sandboxes", sandbox, "files", "move"])?.json(request).send_json().await
+    pub async fn move_file(&self, target: impl Into<Source>, request: &MoveFile) -> Result<Entry> {
+        self.post(&target.into().route(&["files", "move"]))?.json(request).send_json().await
     }
 
     /// A file from `offset` on: at most `length` bytes, or all the rest.

@@ -33,19 +33,23 @@ impl Client {
     /// Replaces the file at once, or not at all. Makes the directories above it.
     pub async fn write_file(
         &self,
-        sandbox: &str,
+        target: impl Into<Source>,
         path: impl Into<GuestPath>,
         content: impl Into<Upload>,
     ) -> Result<()> {
-        self.file_request(Method::PUT, &sandbox.into(), &["files"], &path.into())?
+        self.file_request(Method::PUT, &target.into(), &["files"], &path.into())?
             .body(content.into().0)
             .send()
             .await
     }
 
     /// Removes a file, or a directory with all that it holds.
-    pub async fn remove_file(&self, sandbox: &str, path: impl Into<GuestPath>) -> Result<()> {
-        self.file_request(Method::DELETE, &sandbox.into(), &["files"], &path.into())?.send().await
+    pub async fn remove_file(
+        &self,
+        target: impl Into<Source>,
+        path: impl Into<GuestPath>,
+    ) -> Result<()> {
+        self.file_request(Method::DELETE, &target.into(), &["files"], &path.into())?.send().await
     }
 
     /// A directory's content as a tar. The guest writes it, so treat it as untrusted when you
@@ -64,11 +68,11 @@ impl Client {
     /// Unpacks a tar into a directory.
     pub async fn write_archive(
         &self,
-        sandbox: &str,
+        target: impl Into<Source>,
         path: impl Into<GuestPath>,
         tar: impl Into<Upload>,
     ) -> Result<()> {
-        self.file_request(Method::PUT, &sandbox.into(), &["archive"], &path.into())?
+        self.file_request(Method::PUT, &target.into(), &["archive"], &path.into())?
             .body(tar.into().0)
             .send()
             .await

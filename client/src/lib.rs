@@ -13,8 +13,8 @@
 //! # }
 //! ```
 //!
-//! Wherever a method takes a `sandbox` or a `snapshot`, that is an id or a name. The methods that
-//! read files take a [`Source`], which is either, and for which a plain string is a sandbox.
+//! Wherever a method takes a `sandbox`, a `snapshot` or a `volume`, that is an id or a name. The
+//! methods for files take a [`Source`], which is any of them. A plain string there is a sandbox.
 
 mod changes;
 mod client;
@@ -41,6 +41,7 @@ mod templates;
 mod tenants;
 mod timeline;
 mod usage;
+mod volumes;
 mod webhooks;
 
 pub use coppice_proto::{Code, api};

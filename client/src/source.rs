@@ -1,12 +1,15 @@
-//! What files are read from.
+//! What holds the files that are read or written.
 
 use std::ops::Deref;
 
-/// A sandbox or a snapshot, by id or name. A plain string converts into a sandbox.
+/// A sandbox, a snapshot or a volume, by id or name. A plain string converts into a sandbox.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Source {
     Sandbox(String),
+    /// It can only be read.
     Snapshot(String),
+    /// `VOLUME`, or `VOLUME@VERSION`, which can only be read.
+    Volume(String),
 }
 
 impl Source {
@@ -18,11 +21,16 @@ impl Source {
         Self::Snapshot(snapshot.into())
     }
 
+    pub fn volume(volume: impl Into<String>) -> Self {
+        Self::Volume(volume.into())
+    }
+
     /// The segments of one of its routes.
     pub(crate) fn route<'a>(&'a self, rest: &[&'a str]) -> Vec<&'a str> {
         let own = match self {
             Self::Sandbox(sandbox) => ["sandboxes", sandbox],
             Self::Snapshot(snapshot) => ["snapshots", snapshot],
+            Self::Volume(volume) => ["volumes", volume],
         };
         [&own, rest].concat()
     }

@@ -205,3 +205,17 @@ impl fmt::Debug for Registry {
         f.debug_struct("Registry").field("username", &self.username).finish_non_exhaustive()
     }
 }
+
+impl Images {
+    /// The sessions of the volumes that its guest had mounted.
+    pub fn saved_mounts(&self) -> &[SavedMount] {
+        self.machine.as_ref().map_or(&[], |machine| &machine.mounts)
+    }
+}
+
+impl VolumeRoot {
+    /// What it counts against the quota.
+    pub fn charged_bytes(&self) -> u64 {
+        self.bytes.saturating_add(self.entries.saturating_mul(crate::limits::VOLUME_ENTRY_BYTES))
+    }
+}

@@ -14,6 +14,6 @@ macro_rules! packages {
     )*};
 }
 
-packages!(agent);
+packages!(agent, volumes);
 #[cfg(feature = "cluster")]
 packages!(cluster, disks, history);

@@ -97,6 +97,10 @@ id!(
     WebhookId, "wh", "webhook"
 );
 id!(
+    /// Names a volume.
+    VolumeId, "vo", "volume"
+);
+id!(
     /// Ties a bucket and a worker's disk to one Raft group.
     ClusterId, "cl", "cluster"
 );
@@ -105,6 +109,13 @@ impl SnapshotId {
     /// An id of the generated form, for the ledger, which has no randomness.
     pub fn from_digest(digest: &[u8; 32]) -> Self {
         Self(spell("sn", &digest[..RANDOM_LEN]))
+    }
+}
+
+impl VolumeId {
+    /// Like [`SnapshotId::from_digest`].
+    pub fn from_digest(digest: &[u8; 32]) -> Self {
+        Self(spell("vo", &digest[..RANDOM_LEN]))
     }
 }
 

@@ -27,7 +27,8 @@ pub use error::{Code, Error, Result};
 #[cfg(feature = "cluster")]
 pub use {
     id::{
-        BuildId, ClusterId, CommandId, Epoch, SandboxId, SnapshotId, TenantId, UploadId, WebhookId,
+        BuildId, ClusterId, CommandId, Epoch, SandboxId, SnapshotId, TenantId, UploadId, VolumeId,
+        WebhookId,
     },
     key::ApiKey,
 };

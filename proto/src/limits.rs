@@ -34,6 +34,17 @@ pub const SHORT_LIVED_DESCENDANTS: usize = 100;
 pub const KEY_DEPTH: usize = 8;
 /// The names and values of the labels that limit one key.
 pub const KEY_LABEL_BYTES: usize = 1024;
+/// The volumes that are granted to one key.
+pub const KEY_VOLUMES: usize = 16;
+
+/// Volumes of one tenant, and versions of one volume.
+pub const VOLUMES: usize = 10_000;
+pub const VOLUME_VERSIONS: usize = 1000;
+/// What each name in a volume counts against the quota, so that empty files are not free.
+pub const VOLUME_ENTRY_BYTES: u64 = 512;
+/// Mounts of one sandbox, and the length of a mount's path.
+pub const MOUNTS: usize = 8;
+pub const MOUNT_PATH_BYTES: usize = 256;
 
 /// Warm pools in a cluster, and the VMs in one.
 pub const POOLS: usize = 64;

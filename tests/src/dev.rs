@@ -275,6 +275,10 @@ impl Dev {
         self.resources.daemon("egress")
     }
 
+    pub fn volume_server(&self) -> Result<Process> {
+        self.resources.daemon("volumes")
+    }
+
     pub fn vms(&self) -> Vec<Vm> {
         self.resources.vms()
     }

@@ -21,7 +21,7 @@ use crate::{
     scaled_timeout, until,
 };
 
-const DAEMONS: [&str; 3] = ["pager", "egress", "fence"];
+const DAEMONS: [&str; 4] = ["pager", "egress", "fence", "volumes"];
 const PAGER_SERVER: &str = "coppice-pager-server";
 
 /// Dropping it removes whatever is left by force.

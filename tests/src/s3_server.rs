@@ -39,7 +39,7 @@ impl S3Server {
         Self::start_at(Ipv4Addr::LOCALHOST).await
     }
 
-    pub(crate) async fn start_at(host: Ipv4Addr) -> Result<Self> {
+    pub async fn start_at(host: Ipv4Addr) -> Result<Self> {
         let dir = TempDir::with_prefix("coppice-s3-")?;
         let password = format!("{:032x}", rand::random::<u128>());
         let mut command = Command::new(&Settings::get().seaweedfs);

@@ -9,23 +9,29 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use clap::Args;
-use coppice_client::{Client, Error, Source, Upload, api::GuestPath};
+use coppice_client::{Client, Error, Paging, Source, Upload, api::GuestPath};
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 use tokio::task::spawn_blocking;
 use tokio_util::io::{ReaderStream, SyncIoBridge};
 
-use super::{file::warn_if_behind, reference::Reference, save::save, unpack::unpack};
+use super::{
+    file::warn_if_behind,
+    location::{Location, VOLUME_PREFIX},
+    save::save,
+    unpack::unpack,
+};
 use crate::{output, progress};
 
 pub const CHUNK_BYTES: usize = 256 << 10;
 
 #[derive(Args)]
 pub struct Transfer {
-    /// SANDBOX:PATH, SNAPSHOT:PATH, SANDBOX@STEP:PATH, a local path, or - for stdin
+    /// SANDBOX:PATH, SNAPSHOT:PATH, SANDBOX@STEP:PATH, volume/NAME[@VERSION]:PATH, a local path, or - for stdin
     source: String,
-    /// SANDBOX:PATH, a local path, or - for stdout
+    /// SANDBOX:PATH, volume/NAME:PATH, a local path, or - for stdout
     target: String,
-    /// The guest user. Relative paths start in its home directory, and it owns uploaded files
+    /// The guest user. Relative paths start in its home directory, and it owns uploaded files.
+    /// For a volume, give UID[:GID]
     #[arg(short, long)]
     user: Option<String>,
 }
@@ -33,17 +39,19 @@ pub struct Transfer {
 impl Transfer {
     pub async fn run(self, client: &Client) -> Result<()> {
         let remote = |path| Remote { client, path, user: self.user.as_deref() };
-        let parse = |name: &str| name.parse::<Reference>().map_err(anyhow::Error::msg);
+        let parse = |name: &str| name.parse::<Location>().map_err(anyhow::Error::msg);
         match (split(&self.source), split(&self.target)) {
             (None, Some((name, path))) => {
-                remote(path).upload(&self.source, parse(name)?.sandbox()?).await
+                remote(path).upload(&self.source, &parse(name)?.writable()?).await
             }
             (Some((name, path)), None) => {
                 let download =
                     async |from: &Source| remote(path).download(from, &self.target).await;
                 parse(name)?.read(client, download).await
             }
-            _ => bail!("exactly one side must be SANDBOX:PATH; write a local a:b as ./a:b"),
+            _ => bail!(
+                "exactly one side must be SANDBOX:PATH or volume/NAME:PATH; write a local a:b as ./a:b"
+            ),
         }
     }
 }
@@ -55,16 +63,16 @@ struct Remote<'a> {
 }
 
 impl Remote<'_> {
-    async fn upload(&self, source: &str, sandbox: &str) -> Result<()> {
+    async fn upload(&self, source: &str, remote: &Source) -> Result<()> {
         let client = self.client;
         if source == "-" {
             let input = Upload::from_reader(tokio::io::stdin());
-            return Ok(client.write_file(sandbox, self.at(self.path), input).await?);
+            return Ok(client.write_file(remote, self.at(self.path), input).await?);
         }
         let unreadable = || format!("cannot read {source}");
         let metadata = fs::metadata(source).with_context(unreadable)?;
         let into_dir =
-            (self.path.ends_with('/') && !metadata.is_dir()) || self.is_dir(sandbox).await?;
+            (self.path.ends_with('/') && !metadata.is_dir()) || self.is_dir(remote).await?;
         let target = match base_name(source) {
             Some(name) if into_dir => {
                 self.at(&format!("{}/{name}", self.path.trim_end_matches('/')))
@@ -73,13 +81,13 @@ impl Remote<'_> {
         };
         if metadata.is_dir() {
             let tar = with_progress(pack(source.into()), None);
-            return Ok(client.write_archive(sandbox, target, tar).await?);
+            return Ok(client.write_archive(remote, target, tar).await?);
         }
         let file = tokio::fs::File::open(source).await.with_context(unreadable)?;
         let size = metadata.is_file().then_some(metadata.len());
         let content = with_progress(ReaderStream::with_capacity(file, CHUNK_BYTES), size);
         let target = target.mode(metadata.permissions().mode() & 0o777);
-        Ok(client.write_file(sandbox, target, content).await?)
+        Ok(client.write_file(remote, target, content).await?)
     }
 
     async fn download(&self, source: &Source, target: &str) -> Result<()> {
@@ -122,12 +130,19 @@ impl Remote<'_> {
         Ok(())
     }
 
-    /// An old agent has no `stat`, but only a directory can be read as an archive.
-    async fn is_dir(&self, sandbox: &str) -> Result<bool> {
-        match self.client.read_archive(sandbox, self.at(self.path)).await {
-            Ok(mut tar) => Ok(tar.try_next().await.is_ok()),
+    /// Only a directory can be listed, or read as an archive. An old agent can do only the second.
+    async fn is_dir(&self, remote: &Source) -> Result<bool> {
+        let (client, at) = (self.client, self.at(self.path));
+        let probe = async {
+            if let Source::Volume(_) = remote {
+                let one = Paging { limit: Some(1), cursor: None };
+                return client.list_folder_page(remote, at, 1, &one).await.map(|_| true);
+            }
+            Ok(client.read_archive(remote, at).await?.try_next().await.is_ok())
+        };
+        match probe.await {
             Err(error) if wrong_kind(&error) => Ok(false),
-            Err(error) => Err(error.into()),
+            outcome => Ok(outcome?),
         }
     }
 
@@ -149,11 +164,12 @@ fn refuse_link(path: &Path, inside_target: bool) -> Result<()> {
     Ok(())
 }
 
-/// The sandbox or snapshot, and the path in it, if the text names one.
+/// The sandbox, snapshot or volume, and the path in it, if the text names one.
 fn split(text: &str) -> Option<(&str, &str)> {
-    let (sandbox, path) = text.split_once(':')?;
-    let path = if path.is_empty() { "~" } else { path };
-    (!sandbox.is_empty() && !sandbox.contains('/')).then_some((sandbox, path))
+    let (location, path) = text.split_once(':')?;
+    let (name, home) = location.strip_prefix(VOLUME_PREFIX).map_or((location, "~"), |it| (it, "/"));
+    let path = if path.is_empty() { home } else { path };
+    (!name.is_empty() && !name.contains('/')).then_some((location, path))
 }
 
 /// What a source is called inside a target directory. As with `cp`, `dir/.` means its content
@@ -223,6 +239,13 @@ mod tests {
         assert_eq!(split("box:/a:b"), Some(("box", "/a:b")));
         assert_eq!(split("box:"), Some(("box", "~")));
         assert_eq!(["./a:b", ":a", "-"].map(split), [None; 3]);
+    }
+
+    #[test]
+    fn a_volume_is_named_with_its_prefix() {
+        assert_eq!(split("volume/data@v1:a:b"), Some(("volume/data@v1", "a:b")));
+        assert_eq!(split("volume/data:"), Some(("volume/data", "/")));
+        assert_eq!(["./volume/a:b", "volume/a/b:c", "volume/a"].map(split), [None; 3]);
     }
 
     #[test]

@@ -9,7 +9,7 @@ use anyhow::Result;
 use clap::Args;
 use coppice_client::{
     Client,
-    api::{CreateSandbox, Sandbox},
+    api::{CreateSandbox, Sandbox, VolumeMount},
 };
 use tokio::time::sleep;
 
@@ -17,6 +17,7 @@ use super::{
     network::Policy,
     options::{Env, Labels, Lifetime, Ports, Size, set_lifetime},
     reference::Reference,
+    volume,
 };
 use crate::{output, progress, units};
 
@@ -39,6 +40,10 @@ pub struct SandboxOptions {
     size: Size,
     #[command(flatten)]
     labels: Labels,
+    /// Mount a volume, or a version as NAME@VERSION; may be repeated. Add :ro for read-only, and
+    /// :copy to give each branch a copy of its own
+    #[arg(short, long, value_name = "NAME:PATH[:ro][:copy]", value_parser = volume::mount)]
+    volume: Vec<VolumeMount>,
     #[command(flatten)]
     policy: Policy,
     /// Place the sandbox only on workers that have this label; may be repeated
@@ -61,6 +66,7 @@ impl SandboxOptions {
         request.memory_mib = self.size.memory;
         request.disk_mib = self.size.disk;
         request.labels = self.labels.into_map();
+        request.volumes = self.volume;
         request.network = self.policy.into_network()?;
         request.worker_labels = self.worker_label.into_iter().collect();
         request.rewrite_host = self.ports.rewrite_host;

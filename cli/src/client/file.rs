@@ -2,7 +2,7 @@
 
 use std::{ffi::OsString, os::unix::ffi::OsStrExt};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use base64::{Engine, engine::general_purpose::URL_SAFE};
 use clap::{Args, Subcommand};
 use coppice_client::{
@@ -12,8 +12,8 @@ use coppice_client::{
 use futures::TryStreamExt;
 
 use super::{
+    location::Location,
     paging::{self, LARGEST_PAGE},
-    reference::Reference,
 };
 use crate::{
     output::{self, Format},
@@ -77,10 +77,13 @@ pub enum Command {
 
 #[derive(Args)]
 pub struct PathArgs {
-    /// A sandbox. `ls`, `stat` and `cat` also take a snapshot, or a step such as box@7
-    sandbox: Reference,
+    /// A sandbox, or volume/NAME. `ls`, `stat` and `cat` also take a snapshot, a step such as box@7,
+    /// or volume/NAME@VERSION
+    #[arg(value_name = "SANDBOX")]
+    within: Location,
     path: OsString,
-    /// The guest user. Relative paths start in its home directory, and it owns new files
+    /// The guest user. Relative paths start in its home directory, and it owns new files. For a
+    /// volume, give UID[:GID]
     #[arg(short, long)]
     user: Option<String>,
 }
@@ -95,12 +98,12 @@ impl PathArgs {
         at
     }
 
-    /// The sandbox and the path, for the commands that only a running sandbox can serve.
-    fn live(&self) -> Result<(&str, GuestPath)> {
+    /// The sandbox or volume, and the path, for the commands that no stored disk can serve.
+    fn live(&self) -> Result<(Source, GuestPath)> {
         self.path
             .to_str()
             .context("a path that is not UTF-8 can only be read, from a stored disk")?;
-        Ok((self.sandbox.sandbox()?, self.at()))
+        Ok((self.within.writable()?, self.at()))
     }
 }
 
@@ -114,7 +117,7 @@ impl Command {
                     };
                     Ok(paging::join(Some(LARGEST_PAGE), page).await?)
                 };
-                let listing = location.sandbox.read(client, list).await?;
+                let listing = location.within.read(client, list).await?;
                 warn_if_behind(listing.may_be_behind);
                 format.table(
                     &listing.items,
@@ -124,7 +127,7 @@ impl Command {
             }
             Self::Stat { location, format } => {
                 let stat = async |from: &Source| Ok(client.stat(from, location.at()).await?);
-                let entry = location.sandbox.read(client, stat).await?;
+                let entry = location.within.read(client, stat).await?;
                 warn_if_behind(entry.may_be_behind);
                 format.record(&entry)?;
             }
@@ -132,29 +135,31 @@ impl Command {
                 let open = async |from: &Source| {
                     Ok(client.read_range(from, location.at(), offset, length).await?)
                 };
-                let mut content = location.sandbox.read(client, open).await?;
+                let mut content = location.within.read(client, open).await?;
                 warn_if_behind(content.may_be_behind());
                 while let Some(chunk) = content.try_next().await? {
                     output::write(&chunk)?;
                 }
             }
             Self::Mkdir(location) => {
-                let (sandbox, at) = location.live()?;
-                client.make_folder(sandbox, at).await?;
+                let (target, at) = location.live()?;
+                client.make_folder(target, at).await?;
             }
             Self::Mv { location, destination, overwrite } => {
-                let (sandbox, at) = location.live()?;
+                let (target, at) = location.live()?;
                 let mut request = MoveFile::new(at.path, destination).overwrite(overwrite);
                 request.user = at.user;
-                client.move_file(sandbox, &request).await?;
+                client.move_file(target, &request).await?;
             }
             Self::Rm(location) => {
-                let (sandbox, at) = location.live()?;
-                client.remove_file(sandbox, at).await?;
+                let (target, at) = location.live()?;
+                client.remove_file(target, at).await?;
             }
             Self::Watch { location, recursive, format } => {
-                let (sandbox, at) = location.live()?;
-                let mut changes = client.watch(sandbox, at, recursive).await?;
+                let (Source::Sandbox(sandbox), at) = location.live()? else {
+                    bail!("only a sandbox's directories can be watched");
+                };
+                let mut changes = client.watch(&sandbox, at, recursive).await?;
                 output::note(format_args!("watching {}", location.path.display()));
                 while let Some(change) = changes.try_next().await? {
                     if format.json {

@@ -20,7 +20,7 @@ pub enum Command {
     /// Create an API key and print its secret, which is never shown again
     ///
     /// The new key is no wider than yours, and ends with it. Only an admin key that gives none of
-    /// --scope, --sandbox and --label creates an independent key, with full access to its tenant.
+    /// --scope, --sandbox, --label and --volume creates an independent key, with full access to its tenant.
     Create(Create),
     /// List API keys: those that your key can revoke, or with an admin key, every tenant's
     Ls {
@@ -55,6 +55,10 @@ pub struct Create {
     #[arg(short, long, value_name = "NAME=VALUE", value_parser = units::pair)]
     #[arg(conflicts_with_all = ["tenant", "admin"])]
     label: Vec<(String, String)>,
+    /// Grant the key this volume, with :ro if it may only read it; may be repeated. A key that is
+    /// given this, --sandbox or --label reaches no other volume
+    #[arg(long, value_name = "NAME[:ro]", conflicts_with_all = ["tenant", "admin"])]
+    volume: Vec<String>,
     /// How long until the key expires, such as 15m or 90d [default: when yours does, or never for an
     /// independent key]
     #[arg(long, value_name = "TIME", value_parser = units::limit)]
@@ -95,7 +99,8 @@ impl Command {
                     None if own => client.child_keys().await?,
                     None => as_admin_or(client.keys(None), client.child_keys()).await?,
                 };
-                let header = ["ID", "TENANT", "ROLE", "REACH", "AGE", "EXPIRES", "DESCRIPTION"];
+                let header =
+                    ["ID", "TENANT", "ROLE", "REACH", "VOLUMES", "AGE", "EXPIRES", "DESCRIPTION"];
                 format.table(&keys, header, row)
             }
             Self::Revoke { ids } => {
@@ -119,6 +124,7 @@ impl Create {
         let mut child = CreateChildKey::default();
         (child.scopes, child.sandbox) = (self.scope.map(|it| vec![it]), self.sandbox.clone());
         child.labels = (!self.label.is_empty()).then(|| Map::from_iter(self.label.clone()));
+        child.volumes = (!self.volume.is_empty()).then(|| self.volume.clone());
         let is_narrowed = child != CreateChildKey::default();
         (child.description, child.ttl_s) = (self.description.clone(), ttl_s);
         if is_narrowed {
@@ -139,7 +145,7 @@ async fn as_admin_or<T>(
     }
 }
 
-fn row(key: &Key) -> [String; 7] {
+fn row(key: &Key) -> [String; 8] {
     let role = match key.scopes.last() {
         _ if key.admin => "admin",
         Some(scope) if key.parent.is_some() => scope.name(),
@@ -160,6 +166,11 @@ fn row(key: &Key) -> [String; 7] {
         key.tenant.clone(),
         role.into(),
         reach,
+        match key.volumes.as_deref() {
+            None => "all".into(),
+            Some([]) => "none".into(),
+            Some(ids) => ids.join(","),
+        },
         units::show_age(key.created_at),
         expires,
         key.description.clone(),

@@ -13,6 +13,7 @@ mod file;
 mod fleet;
 mod key;
 pub mod loadtest;
+mod location;
 mod metrics;
 mod network;
 mod options;
@@ -33,6 +34,7 @@ mod timeline;
 mod tree;
 mod unpack;
 mod usage;
+mod volume;
 mod webhook;
 
 use std::{ffi::OsStr, process::ExitCode};
@@ -66,9 +68,9 @@ pub enum Command {
     Kill(process::Kill),
     /// Print a command's output, or a sandbox's allowed and refused network traffic
     Logs(process::Logs),
-    /// Copy a file or a directory into a sandbox, or out of a sandbox, a snapshot or a step
+    /// Copy a file or a directory into a sandbox or a volume, or out of one, a snapshot or a step
     Cp(copy::Transfer),
-    /// List, describe, move and watch a sandbox's files, or read those of a snapshot or a step
+    /// List, describe, move and watch the files of a sandbox or a volume, or read those of a snapshot or a step
     #[command(subcommand)]
     File(file::Command),
     /// Print a URL that opens one of a sandbox's ports
@@ -101,6 +103,9 @@ pub enum Command {
     Branch(sandbox::Branch),
     /// Draw the lineage of snapshots and sandboxes
     Tree(tree::Tree),
+    /// Manage volumes: files that sandboxes share, and that outlive them
+    #[command(subcommand)]
+    Volume(volume::Command),
     /// Show or change a sandbox's network policy
     #[command(subcommand)]
     Network(network::Command),
@@ -186,6 +191,7 @@ impl Command {
             Self::Undo(command) => command.run(client).await?,
             Self::Branch(command) => command.run(client).await?,
             Self::Tree(command) => command.run(client).await?,
+            Self::Volume(command) => command.run(client).await?,
             Self::Network(command) => command.run(client).await?,
             Self::Secret(command) => command.run(client).await?,
             Self::Template(command) => return command.run(client).await,

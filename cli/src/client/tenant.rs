@@ -48,6 +48,9 @@ pub struct Set {
     /// The limit on snapshots taken by users
     #[arg(long, value_name = "N", value_parser = count)]
     snapshots: Option<Limit>,
+    /// The limit on what the tenant's volumes hold together, such as 100G
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    volume_bytes: Option<Limit>,
     /// The limit on requests per second, at each gateway
     #[arg(long, value_name = "N", value_parser = count)]
     rate: Option<Limit>,
@@ -117,8 +120,16 @@ impl Command {
     pub async fn run(self, client: &Client) -> Result<()> {
         match self {
             Self::Ls(format) => {
-                let header =
-                    ["NAME", "SANDBOXES", "VCPUS", "MEMORY", "SNAPSHOTS", "RATE", "CHECKPOINT"];
+                let header = [
+                    "NAME",
+                    "SANDBOXES",
+                    "VCPUS",
+                    "MEMORY",
+                    "SNAPSHOTS",
+                    "RATE",
+                    "CHECKPOINT",
+                    "VOLUMES",
+                ];
                 format.table(&client.tenants().await?, header, row)
             }
             Self::Set(flags) => {
@@ -195,6 +206,8 @@ impl Set {
         quota.vcpus = given(self.vcpus, quota.vcpus);
         quota.memory_mib = given(self.memory, quota.memory_mib);
         quota.snapshots = given(self.snapshots, quota.snapshots);
+        let in_bytes = |limit: Limit| limit.0.map(|mib| u64::from(mib) << 20);
+        quota.volume_bytes = self.volume_bytes.map_or(quota.volume_bytes, in_bytes);
         quota.requests_per_second = changed(quota.requests_per_second, self.rate);
         quota.checkpoint_s = self.checkpoint.map_or(quota.checkpoint_s, |given| given.0);
         quota
@@ -221,7 +234,7 @@ fn or_none(text: &str, parse: fn(&str) -> Result<u32, String>) -> Result<Limit, 
     (text != "none").then(|| parse(text)).transpose().map(Limit)
 }
 
-fn row(Tenant { name, quota, usage, checkpoint_s, .. }: &Tenant) -> [String; 7] {
+fn row(Tenant { name, quota, usage, checkpoint_s, .. }: &Tenant) -> [String; 8] {
     let share = |used, limit: Option<u64>, show: fn(u64) -> String| match limit {
         Some(limit) => format!("{}/{}", show(used), show(limit)),
         None => show(used),
@@ -239,6 +252,9 @@ fn row(Tenant { name, quota, usage, checkpoint_s, .. }: &Tenant) -> [String; 7] 
             Some(None) => "never".into(),
             Some(Some(seconds)) => format!("{seconds}s"),
         },
+        share(usage.volume_bytes, quota.volume_bytes, |bytes| {
+            show_mebibytes(bytes.div_ceil(1 << 20))
+        }),
     ]
 }
 
@@ -281,9 +297,10 @@ mod tests {
 
     #[test]
     fn limits_that_are_not_named_stay_as_they_are() {
-        let flags = Line::parse_from("set acme --memory 2G --vcpus none".split(' ')).set;
+        let flags =
+            Line::parse_from("set acme --memory 2G --vcpus none --volume-bytes 8G".split(' ')).set;
         let kept = SetQuota::default().sandboxes(5).requests_per_second(9).checkpoint_s(60);
-        assert_eq!(flags.apply_to(kept.vcpus(3)), kept.memory_mib(2048));
+        assert_eq!(flags.apply_to(kept.vcpus(3)), kept.memory_mib(2048).volume_bytes(8 << 30));
     }
 
     #[test]

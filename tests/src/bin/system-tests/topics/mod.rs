@@ -4,6 +4,7 @@ mod access;
 mod answers;
 mod bad_input;
 mod branches;
+mod buckets;
 mod checkpoints;
 mod cli;
 mod collection;
@@ -34,6 +35,7 @@ mod keys;
 mod lifetime;
 mod loadtest;
 mod memory;
+mod mounts;
 mod network;
 mod output;
 mod pager;
@@ -64,6 +66,8 @@ mod undo;
 mod upgrade;
 mod usage;
 mod vmm_releases;
+mod volume_server;
+mod volumes;
 mod webhooks;
 
 use crate::case::Case;
@@ -102,10 +106,13 @@ pub fn all() -> Vec<Case> {
         history::cases(),
         undo::cases(),
         steps::cases(),
+        mounts::cases(),
         lifetime::cases(),
         usage::cases(),
         events::cases(),
         tenant_settings::cases(),
+        volumes::cases(),
+        volume_server::cases(),
         collection::cases(),
         sharing::cases(),
         store_faults::cases(),
@@ -130,6 +137,7 @@ pub fn all() -> Vec<Case> {
         credentials::cases(),
         proxies::cases(),
         webhooks::cases(),
+        buckets::cases(),
         programs::cases(),
         e2b::cases(),
         e2b_templates::cases(),
