@@ -48,6 +48,7 @@ async fn create_passes_on_what_was_asked_and_leaves_the_rest_to_the_scheduler() 
         id: request.id.clone(),
         exposure: None,
         token_key: String::new(),
+        network_is_implied: false,
     };
     assert_eq!(request, expected);
 }
