@@ -39,8 +39,7 @@ impl<'a> KeyHolder<'a> {
         Self { dev, secret: dev.key() }
     }
 
-    async fn child(&self, mut grant: Value) -> Result<Self> {
-        grant["ttl_s"] = json!(3600);
+    async fn child(&self, grant: Value) -> Result<Self> {
         let key = self.expect(201, "POST /v1/keys", grant).await?;
         Ok(Self { dev: self.dev, secret: text(&key["secret"])?.into() })
     }
@@ -83,7 +82,7 @@ async fn a_limited_key_finds_nothing_else_on_any_route_and_cannot_widen_itself(
 ) -> Result<()> {
     let (admin, mut labels) = (KeyHolder::admin(t), t.mine().labels);
     labels.insert("team".into(), "a".into());
-    let team = admin.child(json!({"scopes": ["manage"], "labels": labels})).await?;
+    let team = admin.child(json!({"scopes": ["manage"], "labels": labels, "ttl_s": 3600})).await?;
     // The key's labels are added to what it creates.
     let request = CreateSandbox::default().memory_mib(MEMORY_MIB).checkpoint_s(None);
     let client = team.client()?;
@@ -223,8 +222,8 @@ async fn a_key_that_only_reads_sees_no_variable_gets_no_token_and_wakes_nothing(
 ) -> Result<()> {
     let guest = t.create(&t.small().env("TOKEN", "hunter2")).await?;
     let (id, admin) = (guest.id(), KeyHolder::admin(t));
-    let reader = admin.child(json!({"scopes": ["read"]})).await?;
-    let user = admin.child(json!({"scopes": ["use"], "sandbox": id})).await?;
+    let reader = admin.child(json!({"scopes": ["read"], "ttl_s": 3600})).await?;
+    let user = admin.child(json!({"scopes": ["use"], "sandbox": id, "ttl_s": 3600})).await?;
     let sandbox = format!("/v1/sandboxes/{id}");
     let script = "sleep 3600 &>/dev/null & ln -s /proc/$! /srv/process; cd /srv; \
                   printf seen | tee note; ln -s note link";
@@ -297,7 +296,7 @@ async fn only_pages_of_an_allowed_origin_can_call_the_api(_: &TestEnv) -> Result
 async fn visit_both_origins(dev: &Arc<Dev>) -> Result<()> {
     let request = CreateSandbox::default().memory_mib(MEMORY_MIB).checkpoint_s(None);
     let guest = dev.create(&request).await?;
-    let grant = json!({"scopes": ["use"], "sandbox": guest.id()});
+    let grant = json!({"scopes": ["use"], "sandbox": guest.id(), "ttl_s": 3600});
     let key = KeyHolder::admin(dev).child(grant).await?.secret;
     let settings = json!({"api": API, "id": guest.id(), "key": key});
     let page = PAGE.replace("SETTINGS", &settings.to_string());
