@@ -49,7 +49,7 @@ impl Usage {
         if self.format.json {
             output::json(&report)
         } else if self.csv {
-            output::write(items_as_csv(&report.items).as_bytes())
+            output::write(items_as_csv(&report.items, &self.by).as_bytes())
         } else {
             self.print_tables(&report)
         }
@@ -100,10 +100,13 @@ impl Usage {
     }
 }
 
-fn items_as_csv(items: &[UsageItem]) -> String {
+fn items_as_csv(items: &[UsageItem], by: &UsageGrouping) -> String {
+    use UsageGrouping::{Day, Hour, Key, Sandbox};
+    // No user chooses a time or an id.
+    let field = if matches!(by, Day | Hour | Key | Sandbox) { output::escape } else { csv_text };
     let header = "tenant,group,vcpu_s,memory_mib_s,cpu_used_s,egress_bytes,uploaded_bytes\r\n";
     let row = |it: &UsageItem| {
-        let (tenant, group) = (csv_text(&it.tenant), it.group.as_deref().map(csv_text));
+        let (tenant, group) = (csv_text(&it.tenant), it.group.as_deref().map(field));
         let UsageItem { vcpu_s, memory_mib_s, cpu_used_s, egress_bytes, uploaded_bytes, .. } = it;
         let group = group.unwrap_or_default();
         format!(
@@ -115,13 +118,15 @@ fn items_as_csv(items: &[UsageItem]) -> String {
 
 /// A CSV field that a spreadsheet shows as text, and never evaluates.
 ///
-/// Spreadsheets take more than formulas for something else: `007` and `1e5` become numbers. So all
-/// text but a day or an hour gets an apostrophe unless it begins with a letter. Where the separator
-/// is a semicolon, one can begin a cell even inside these quotes, so what follows gets one too.
+/// Spreadsheets take more than formulas for something else: `007` becomes a number, `MARCH1` a date
+/// and `true` a boolean. So all text gets an apostrophe but a word that can be none of those. Where
+/// the separator is a semicolon, one can begin a cell even inside these quotes, so what follows gets
+/// one too.
 fn csv_text(text: &str) -> String {
-    let is_time = UsageQuery::parse_time(text).is_ok();
     let guard = |part: &str| {
-        let is_plain = is_time || part.chars().next().is_none_or(char::is_alphabetic);
+        let is_plain = part.chars().next().is_none_or(char::is_alphabetic)
+            && !part.contains(char::is_numeric)
+            && !["true", "false"].iter().any(|it| part.trim_end().eq_ignore_ascii_case(it));
         format!("{}{part}", if is_plain { "" } else { "'" })
     };
     // A backslash is escaped too, so that no two labels are written the same.
@@ -138,7 +143,9 @@ mod tests {
     fn a_label_stays_text_in_a_spreadsheet() {
         for (label, field) in [
             ("acme, \"inc\"", r#""acme, ""inc""""#),
-            ("2030-01-31", r#""2030-01-31""#),
+            ("2030-01-31", r#""'2030-01-31""#),
+            ("MARCH1", r#""'MARCH1""#),
+            ("True", r#""'True""#),
             ("=1+1", r#""'=1+1""#),
             (" @SUM(A1)", r#""' @SUM(A1)""#),
             ("-2", r#""'-2""#),

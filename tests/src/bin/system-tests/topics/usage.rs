@@ -73,7 +73,7 @@ async fn a_tenant_is_billed_for_what_its_sandbox_reserved_and_used(t: &TestEnv) 
     let args = ["usage", "--from", &from, "--by", "label:customer", "--tenant", &tenant, "--csv"];
     let output = t.cli(&args).output().await?;
     ensure!(output.status.success(), "{output:?}");
-    let row = format!("\"{tenant}\",\"'=1+1\",{},", item.vcpu_s);
+    let row = format!("\"'{tenant}\",\"'=1+1\",{},", item.vcpu_s);
     assert_mentions(&String::from_utf8(output.stdout)?, &row);
     Ok(api.delete_sandbox(&sandbox.id).await?)
 }
