@@ -26,6 +26,7 @@ use tokio::time::Instant;
 
 use crate::{
     leader::events::EventBatch,
+    ledger::DAY_MS,
     stored::{Position, WebhookProgress},
 };
 
@@ -35,7 +36,6 @@ const MAX_QUEUES: usize = 256;
 const MAX_QUEUE_LEN: usize = 64;
 const MAX_BYTES: usize = 1 << 20;
 
-const DAY_MS: u64 = 24 * 3_600_000;
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LONGEST_RETRY: Duration = Duration::from_secs(300);
 /// An event is abandoned when it is this old, and has had [`MIN_ATTEMPTS`].
@@ -71,6 +71,8 @@ pub struct Attempt {
     pub event: Arc<EventRecord>,
     /// Counts from 1.
     pub number: u32,
+    /// The sender sets this if no later attempt could succeed.
+    pub is_hopeless: bool,
 }
 
 impl Attempt {
@@ -79,7 +81,7 @@ impl Attempt {
     }
 
     fn is_last(&self, now_ms: u64) -> bool {
-        self.is_too_old(now_ms)
+        self.is_hopeless
             || (self.number >= MIN_ATTEMPTS && now_ms >= self.event.at_unix_ms + RETRY_FOR_MS)
     }
 }
@@ -161,7 +163,7 @@ impl Backlog {
         let (.., sandbox) = self.due.pop_first()?;
         let queue = self.queues.get(&sandbox)?;
         let (_, event) = queue.events.front()?;
-        Some(Attempt { event: event.clone(), number: queue.failures + 1 })
+        Some(Attempt { event: event.clone(), number: queue.failures + 1, is_hopeless: false })
     }
 
     /// Takes an attempt's error, or `None` if the receiver accepted the event.
@@ -172,7 +174,7 @@ impl Backlog {
         now: Instant,
         now_ms: u64,
     ) -> Outcome {
-        let Attempt { event, number } = attempt;
+        let Attempt { event, number, .. } = attempt;
         let outcome = match error {
             None => Outcome::Delivered,
             Some(_) if attempt.is_last(now_ms) => Outcome::Abandoned,
@@ -353,8 +355,9 @@ mod tests {
         let mut harness = Harness::new([0]);
         harness.elapsed_ms = MAX_AGE_DAYS * DAY_MS;
         harness.read();
-        let attempt = harness.backlog.begin_attempt(harness.now()).unwrap();
-        assert!(attempt.is_too_old(harness.elapsed_ms) && !attempt.is_too_old(DAY_MS));
+        let mut attempt = harness.backlog.begin_attempt(harness.now()).unwrap();
+        assert!(!attempt.is_too_old(DAY_MS));
+        attempt.is_hopeless = attempt.is_too_old(harness.elapsed_ms);
         assert_eq!(harness.end(&attempt, false), Outcome::Abandoned);
     }
 

@@ -49,9 +49,15 @@ pub fn wants(webhook: &Webhook, event: &EventRecord) -> bool {
         Format::Standard => matches(event, events, labels),
         Format::E2b => {
             let is_wanted = |e2b: E2bEvent| events.is_empty() || events.contains(&e2b.kind.into());
-            matches(event, &[], labels) && E2bEvent::of(event).is_some_and(is_wanted)
+            is_unsendable(webhook, event)
+                || matches(event, &[], labels) && E2bEvent::of(event).is_some_and(is_wanted)
         }
     }
+}
+
+/// E2B has no event that says that others were dropped, so only the log of deliveries can.
+pub fn is_unsendable(webhook: &Webhook, event: &EventRecord) -> bool {
+    webhook.format() == Format::E2b && event.kind() == EventType::Dropped
 }
 
 /// A signing secret, ready for use.
@@ -140,6 +146,15 @@ mod tests {
             standard_signature(&key, "12-1", 1_800_000_000, r#"{"label":"é"}"#),
             "v1,R8r6GJoEUvO0b+lH4vuiHf5LGb306+ZPFX/5bELoWMs="
         );
+    }
+
+    #[test]
+    fn a_notice_of_dropped_events_passes_every_filter_and_only_e2b_cannot_be_sent_it() {
+        let (notice, labels) = (EventRecord::new(EventType::Dropped), [("a".into(), "b".into())]);
+        let mut webhook = Webhook { labels: labels.into(), ..Webhook::default() };
+        assert!(wants(&webhook, &notice) && !is_unsendable(&webhook, &notice));
+        webhook.set_format(Format::E2b);
+        assert!(wants(&webhook, &notice) && is_unsendable(&webhook, &notice));
     }
 
     #[test]

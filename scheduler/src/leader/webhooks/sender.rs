@@ -11,7 +11,7 @@ use std::{
 use coppice_proto::{
     Result,
     api::DeliveryOutcome,
-    cluster::{Delivery, delivery::Outcome},
+    cluster::{Delivery, EventRecord, delivery::Outcome},
 };
 use coppice_telemetry::Counter;
 use futures::{
@@ -35,17 +35,15 @@ use crate::{
         events::{EventBatch, EventLog},
     },
     raft::now_ms,
-    stored::{Command, Position, SaveWebhookProgress, Webhook},
+    stored::{Command, JournalKind, Position, SaveWebhookProgress, Webhook},
 };
 
 const CONCURRENT_ATTEMPTS: usize = 16;
 const READ_RETRY: Duration = Duration::from_secs(5);
 /// A new leader repeats the deliveries of about this long.
 const SAVE_INTERVAL: Duration = Duration::from_secs(5);
-/// While no event is finished, saving matters less. Failed attempts are saved after the first time,
-/// and a position that only passed unwanted events after the second.
+/// While no event is finished, the failed attempts are saved only this often.
 const FAILURES_SAVE_INTERVAL: Duration = Duration::from_secs(60);
-const IDLE_SAVE_INTERVAL: Duration = Duration::from_hours(1);
 
 pub static ATTEMPTS: Counter<1> =
     Counter::new("coppice_webhook_attempts", "Attempts to deliver an event", ["outcome"]);
@@ -140,9 +138,15 @@ impl Sender {
         }
     }
 
-    async fn attempt(&self, signer: &Result<Signer>, attempt: Attempt) {
-        let (event, began, at_unix_ms) = (&attempt.event, Instant::now(), now_ms());
-        let answer = self.send(signer, &attempt, at_unix_ms).await;
+    async fn attempt(&self, signer: &Result<Signer>, mut attempt: Attempt) {
+        let (began, at_unix_ms) = (Instant::now(), now_ms());
+        let unsent = self.reason_not_to_send(&attempt, at_unix_ms);
+        attempt.is_hopeless = unsent.is_some();
+        let event = &attempt.event;
+        let answer = match unsent {
+            Some(reason) => Err(format!("it was not sent, since {reason}")),
+            None => self.send(signer, event, at_unix_ms).await,
+        };
         let error = match &answer {
             Ok(status) if status.is_success() => None,
             Ok(status) => Some(format!("the receiver answered {status}")),
@@ -169,17 +173,21 @@ impl Sender {
         ATTEMPTS.add([DeliveryOutcome::from(outcome).name()], 1);
     }
 
+    fn reason_not_to_send(&self, attempt: &Attempt, now_ms: u64) -> Option<String> {
+        if format::is_unsendable(&self.webhook.info, &attempt.event) {
+            return Some("E2B has no event that says that earlier ones were dropped".into());
+        }
+        attempt.is_too_old(now_ms).then(|| format!("it had waited for {MAX_AGE_DAYS} days"))
+    }
+
     async fn send(
         &self,
         signer: &Result<Signer>,
-        attempt: &Attempt,
+        event: &EventRecord,
         now_ms: u64,
     ) -> Result<StatusCode, String> {
-        if attempt.is_too_old(now_ms) {
-            return Err(format!("it was not sent, since it had waited for {MAX_AGE_DAYS} days"));
-        }
         let signer = signer.as_ref().map_err(ToString::to_string)?;
-        let request = signer.request(&self.webhook.info, &attempt.event, now_ms);
+        let request = signer.request(&self.webhook.info, event, now_ms);
         self.receivers.send(request.map_err(|error| error.to_string())?).await
     }
 
@@ -188,7 +196,7 @@ impl Sender {
     async fn save_loop(&self) -> Result<()> {
         let Webhook { info, enabled_revision, progress, .. } = &self.webhook;
         let (mut saved, mut saved_finished) = (progress.clone(), None);
-        let (mut log_saved_at, mut saved_at) = (Instant::now(), Instant::now());
+        let mut log_saved_at = Instant::now();
         loop {
             sleep(SAVE_INTERVAL).await;
             let (progress, finished) = {
@@ -202,8 +210,12 @@ impl Sender {
                 }
                 log_saved_at = Instant::now();
             }
-            if progress != saved && (is_urgent || saved_at.elapsed() >= IDLE_SAVE_INTERVAL) {
-                (saved, saved_at) = (progress.clone(), Instant::now());
+            // A quiet webhook keeps up with the outbox, so that a new leader needs no bucket for it.
+            let is_behind = self.cx.replica.read_local(|ledger| {
+                !ledger.outbox(JournalKind::Events).has_all_after(saved.read_through)
+            });
+            if progress != saved && (is_urgent || is_behind) {
+                saved = progress.clone();
                 let (id, enabled_revision) = (info.id.clone(), *enabled_revision);
                 let save = SaveWebhookProgress { id, enabled_revision, progress };
                 self.cx.replica.commit(Command::SaveWebhookProgress(save)).await?;
