@@ -22,6 +22,8 @@ use crate::{
     stored::{Command, Tick},
 };
 
+const MAX_UNLOGGED_REVOCATIONS: usize = 1000;
+
 pub struct ChildKeys {
     cx: Arc<Context>,
     proposer: Arc<Proposer>,
@@ -128,6 +130,7 @@ fn plan_key(ledger: &Ledger, call: &Call, request: &CreateChildKeyRequest) -> Re
         id: key_id(&request.digest),
         digest: request.digest.clone(),
         admin: false,
+        descendants_made: 0,
         description: request.description.clone(),
         created_unix_ms: now_ms,
         expires_unix_ms: expiry(&parent, request.ttl_s, now_ms)?,
@@ -137,6 +140,13 @@ fn plan_key(ledger: &Ledger, call: &Call, request: &CreateChildKeyRequest) -> Re
     };
     validate::key(&key, now_ms)?;
     check_limits(ledger, &key)?;
+    // A revocation is never refused, so their queue is bounded by refusing more keys to revoke.
+    if ledger.header.unlogged_revocations.len() >= MAX_UNLOGGED_REVOCATIONS {
+        return Err(Code::StoreUnavailable.because(format!(
+            "{MAX_UNLOGGED_REVOCATIONS} revocations are waiting for the bucket, and no key can be \
+             made until they are written"
+        )));
+    }
     Ok(key)
 }
 
@@ -177,13 +187,12 @@ pub fn check_limits(ledger: &Ledger, key: &ApiKey) -> Result<()> {
         let max = limits::SHORT_LIVED_KEYS;
         return refuse(format!("a tenant may have {max} short-lived keys; give them less ttl_s"));
     }
-    // Short-lived keys go to strangers, and none of them may use up the tenant's limit.
-    let is_short_lived = |id: &&String| ledger.key(id).is_ok_and(|it| it.is_short_lived());
-    match key.ancestors.iter().find(is_short_lived) {
-        // A family includes its first key.
-        Some(first) if count(Index::KeyFamily(first)) > limits::SHORT_LIVED_DESCENDANTS => {
+    // Short-lived keys go to strangers. None of them may use up the tenant's limit, or fill the log
+    // of revocations by making and revoking keys in a loop.
+    match ledger.first_short_lived_ancestor(key) {
+        Some(first) if first.descendants_made as usize >= limits::SHORT_LIVED_DESCENDANTS => {
             let max = limits::SHORT_LIVED_DESCENDANTS;
-            refuse(format!("a short-lived key may have {max} descendants; revoke some first"))
+            refuse(format!("a short-lived key may make {max} keys in all, with its descendants"))
         }
         _ => Ok(()),
     }

@@ -155,6 +155,10 @@ impl Ledger {
         found.ok_or_else(|| no_such_key(id))
     }
 
+    pub fn first_short_lived_ancestor(&self, key: &ApiKey) -> Option<ApiKey> {
+        key.ancestors.iter().filter_map(|id| self.keys.by_id(id)).find(ApiKey::is_short_lived)
+    }
+
     /// Every tenant's keys but the short-lived ones.
     pub fn long_lived_keys(&self) -> Vec<ApiKey> {
         let of_tenant = |tenant: String| Vec::from_iter(self.keys.find(Index::Tenant(&tenant)));
@@ -185,8 +189,14 @@ impl Transaction<'_> {
 
     /// The entry's key is the parent, so [`Self::authorize`] has found that it still exists.
     pub(super) fn add_child_key(&mut self, key: &ApiKey) {
-        if self.ledger.keys.by_id(&key.id).is_none() {
-            self.put_key(key);
+        if self.ledger.keys.by_id(&key.id).is_some() {
+            return;
+        }
+        self.put_key(key);
+        if let Some(mut first) = self.ledger.first_short_lived_ancestor(key) {
+            first.descendants_made += 1;
+            // Nothing that is derived from the row changes, and no gateway needs the count.
+            self.ledger.keys.rows.put(&first);
         }
     }
 

@@ -231,7 +231,8 @@ async fn short_lived_keys_have_limits_of_their_own() {
     }
     assert_eq!(cluster.refusal(&chain, any_key()).await, Code::LimitExceeded);
     let rest = limits::KEY_DEPTH..=limits::SHORT_LIVED_DESCENDANTS;
-    join_all(rest.map(|_| cluster.child(&first, any_key()))).await;
+    let rest = join_all(rest.map(|_| cluster.child(&first, any_key()))).await;
+    cluster.revoke_as(&first, &rest[0]).await.unwrap();
     assert_eq!(cluster.refusal(&first, any_key()).await, Code::LimitExceeded);
     cluster.child(&root, visitor()).await;
     let listed = admin!(cluster, list_keys, ListKeysRequest::default()).await.unwrap().items;
