@@ -13,15 +13,13 @@ use coppice_proto::{
 };
 use futures::future::join_all;
 use prost::Message;
-use tokio::{
-    sync::{Semaphore, SemaphorePermit},
-    time::timeout,
-};
+use tokio::{task::yield_now, time::timeout};
 
 use super::{
     context::Context,
     journal::{Journal, READS_PER_SCAN, Records, Selection},
     queries::MESSAGE_BYTES,
+    query_limit::QueryLimit,
 };
 use crate::{
     feed::{Subscription, Topic},
@@ -33,9 +31,8 @@ const MAX_PAGE_EVENTS: usize = 1000;
 /// A page ends, full or not, once it has read this many segments or examined this many events.
 const MAX_PAGE_SEGMENTS: usize = 256;
 const MAX_PAGE_EXAMINED: usize = 200_000;
-/// Webhooks share the journal's reads, so only this many pages are made at once. Others wait briefly.
+/// Webhooks share the journal's reads, so only this many pages are made at once.
 const CONCURRENT_PAGES: usize = 8;
-const QUEUE_TIMEOUT: Duration = Duration::from_secs(5);
 /// How much earlier than its creation a sandbox's events may be dated, since leaders' clocks differ.
 const CLOCK_MARGIN_MS: u64 = 3_600_000;
 
@@ -48,7 +45,7 @@ const BOOKMARK_INTERVAL: Duration = Duration::from_secs(10);
 pub struct EventLog {
     cx: Arc<Context>,
     pub journal: Arc<Journal>,
-    pages: Semaphore,
+    pages: QueryLimit,
 }
 
 /// Whether an event is of one of `types`, unless that is empty, and its sandbox has all of `labels`.
@@ -63,12 +60,12 @@ pub fn matches(event: &EventRecord, types: &[String], labels: &BTreeMap<String, 
 impl EventLog {
     pub fn new(cx: &Arc<Context>) -> Self {
         let journal = Arc::new(Journal::new(cx, JournalKind::Events));
-        Self { cx: cx.clone(), journal, pages: Semaphore::new(CONCURRENT_PAGES) }
+        Self { cx: cx.clone(), journal, pages: QueryLimit::new("events", CONCURRENT_PAGES) }
     }
 
     /// Lists the caller's tenant's events. A limited key sees those in which it reached the sandbox.
     pub async fn list(&self, call: &Call, mut request: ListEventsRequest) -> Result<EventPage> {
-        let _permit = self.page_permit().await?;
+        let _turn = self.pages.admit(&call.tenant).await?;
         let read = |ledger: &Ledger| {
             let (grant, view) = (ledger.grant(&call.key)?, ledger.view(call)?);
             let named = request.sandbox.as_ref().or(grant.sandbox.as_ref());
@@ -85,6 +82,9 @@ impl EventLog {
             // Events outlive their sandbox's record, so an unknown id may still have some.
             Some(Err(error)) => match &request.sandbox {
                 Some(name) if name.parse::<SandboxId>().is_err() => return Err(error),
+                Some(id) if grant.sandbox.as_ref().is_some_and(|own| own != id) => {
+                    return Err(error);
+                }
                 Some(_) if request.cursor.is_none() => Some(error),
                 _ => None,
             },
@@ -95,19 +95,10 @@ impl EventLog {
     }
 
     /// Lists the events of every tenant, and those of the workers.
-    pub async fn list_cluster(&self, request: ListEventsRequest) -> Result<EventPage> {
-        let _permit = self.page_permit().await?;
+    pub async fn list_cluster(&self, call: &Call, request: ListEventsRequest) -> Result<EventPage> {
+        let _turn = self.pages.admit(&call.tenant).await?;
         let snapshot = self.cx.replica.read(|it| it.journal_snapshot(JournalKind::Events)).await?;
         self.page(snapshot, EventQuery { request, grant: Grant::full().clone() }).await
-    }
-
-    async fn page_permit(&self) -> Result<SemaphorePermit<'_>> {
-        let permit = timeout(QUEUE_TIMEOUT, self.pages.acquire()).await;
-        permit.ok().and_then(Result::ok).ok_or_else(|| {
-            Code::RateLimited.because(format!(
-                "the cluster lists {CONCURRENT_PAGES} pages of events at a time; try again"
-            ))
-        })
     }
 
     async fn page(&self, snapshot: JournalSnapshot, query: EventQuery) -> Result<EventPage> {
@@ -158,20 +149,24 @@ impl EventLog {
 
     /// Reads some of a tenant's events after `cursor`, and no further than `end`.
     async fn read(&self, tenant: &str, cursor: Position, end: Position) -> Result<EventBatch> {
-        let positions = cursor.next()..=end;
         let recent = self.cx.replica.read_local(|ledger| {
-            let outbox = ledger.outbox(JournalKind::Events);
-            let is_near = outbox.has_all_after(cursor)
-                && outbox.range(positions.clone()).nth(MAX_SCANNED).is_none();
-            let own = outbox.range(positions.clone()).filter(|it| it.tenant == tenant.as_bytes());
-            is_near.then(|| (Vec::from_iter(own.take(BATCH_EVENTS).cloned()), ledger.journal_end()))
+            let (outbox, end) = (ledger.outbox(JournalKind::Events), end.min(ledger.journal_end()));
+            outbox.has_all_after(cursor).then(|| {
+                let last = outbox.range(cursor.next()..=end).nth(MAX_SCANNED);
+                let reached = last.map_or(end, |record| record.position);
+                let scanned = outbox.range(cursor.next()..=reached);
+                let own = scanned.filter(|record| record.tenant == tenant.as_bytes());
+                (Vec::from_iter(own.take(BATCH_EVENTS).cloned()), reached)
+            })
         });
-        if let Some((records, journal_end)) = recent {
-            return EventBatch::of(&mut records.into_iter().map(Ok), end.min(journal_end));
+        if let Some((records, reached)) = recent {
+            return EventBatch::of(&mut records.into_iter().map(Ok), reached);
         }
 
+        // This stops where the outbox begins, since planning over a long outbox is slow.
         let snapshot = self.cx.replica.read_local(|it| it.journal_snapshot(JournalKind::Events));
-        let reached = end.min(snapshot.end);
+        let reached = end.min(snapshot.outbox.floor());
+        let positions = cursor.next()..=reached;
         let time_ms = self.journal.kept_since_ms()..u64::MAX;
         let selection = Selection { tenant: Some(tenant.into()), time_ms, positions };
         let Some(part) = self.journal.plan(snapshot, &selection).await?.into_iter().next() else {
@@ -305,6 +300,8 @@ impl EventReader<'_> {
             }
             if self.cursor >= end {
                 is_bookmark_due |= timeout(BOOKMARK_INTERVAL, self.changes.next()).await.is_err();
+            } else {
+                yield_now().await;
             }
         }
     }

@@ -30,13 +30,12 @@ use tokio::{
 use super::context::Context;
 use crate::{
     feed::stopping,
-    ledger::{JournalSnapshot, Outbox},
+    ledger::{DAY_MS, JournalSnapshot, Outbox},
     raft::now_ms,
     segments::{self, SEGMENT_BYTES, Segment, SegmentStore},
     stored::{Command, JournalKind, JournalRecord, Position, TrimOutbox},
 };
 
-const DAY_MS: u64 = 86_400_000;
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 const RETRY_DELAY: Duration = Duration::from_secs(5);
 const FIRST_EXPIRY: Duration = Duration::from_mins(1);
@@ -46,6 +45,10 @@ const MAX_EXPIRED_DAYS: u64 = 1;
 /// How many segments one scan reads at once, and how many all readers of a journal do.
 pub const READS_PER_SCAN: usize = 8;
 const READS: usize = 16;
+/// Bulk changes wait while the backlog is larger than this, but each for no longer than `MAX_WAIT`.
+const BUSY_BYTES: usize = 4 * SEGMENT_BYTES;
+const MAX_WAIT: Duration = Duration::from_secs(2);
+const WAIT_INTERVAL: Duration = Duration::from_millis(20);
 
 /// What differs between the journals.
 struct Policy {
@@ -105,6 +108,8 @@ pub struct Journal {
     /// The contents of the segments that were fetched last, oldest first.
     cache: Mutex<VecDeque<(Segment, Bytes)>>,
     reads: Arc<Semaphore>,
+    /// When the first write since the last successful one began.
+    writing_since: Mutex<Option<Instant>>,
 }
 
 impl Journal {
@@ -117,6 +122,7 @@ impl Journal {
             segments: Mutex::default(),
             cache: Mutex::default(),
             reads: Arc::new(Semaphore::new(READS)),
+            writing_since: Mutex::default(),
         }
     }
 
@@ -127,6 +133,16 @@ impl Journal {
 
     pub fn backlog_bytes(&self) -> usize {
         self.cx.replica.read_local(|ledger| ledger.outbox(self.kind).bytes())
+    }
+
+    /// Slows a bulk change to the bucket's pace, so that it does not overflow the outbox. It does not
+    /// wait for a bucket that is away.
+    pub async fn wait_for_room(&self) {
+        let start = Instant::now();
+        let waited = || self.writing_since.lock().map_or(start, |since| since.min(start)).elapsed();
+        while self.backlog_bytes() > BUSY_BYTES && waited() < MAX_WAIT {
+            sleep(WAIT_INTERVAL).await;
+        }
     }
 
     /// Writes a segment whenever the outbox has enough for one, or has waited long enough.
@@ -172,12 +188,14 @@ impl Journal {
         };
         let records = outbox.range(cut.first..=cut.last).cloned().collect();
         drop(outbox);
+        self.writing_since.lock().get_or_insert_with(Instant::now);
         // This fails if a backup was restored elsewhere, and that cluster has taken the store over.
         self.cx.claimed_backup_store().await?;
         let segment = self.store()?.write(records).await?;
         self.segments.lock().insert(segment);
         let trim = TrimOutbox { journal: self.kind.into(), through: segment.last };
         self.cx.replica.commit(Command::TrimOutbox(trim)).await?;
+        *self.writing_since.lock() = None;
         Ok(true)
     }
 

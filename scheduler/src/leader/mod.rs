@@ -28,6 +28,7 @@ mod journal;
 mod pins;
 mod proposer;
 mod queries;
+mod query_limit;
 mod revocations;
 mod sandboxes;
 mod settings;
@@ -146,7 +147,7 @@ impl Leader {
         let cluster_id = initialize_term(&replica, &config, &keys).await?;
         let leader = Self::new(Arc::new(Context::new(replica, config, cluster_id, keys)));
         let cx = &leader.cx;
-        cx.spawn(timers::run(cx.clone()));
+        cx.spawn(timers::run(cx.clone(), leader.events.journal.clone()));
         cx.spawn(leader.liveness.clone().monitor_loop());
         cx.spawn(leader.rescheduler.clone().reschedule_loop());
         cx.spawn(leader.pools.clone().reconcile_loop());
@@ -174,7 +175,8 @@ impl Leader {
         let queries = Arc::new(Queries::new(&cx, &fleet));
         let preparer = Arc::new(TemplatePreparer::new(&cx));
         let builds = Arc::new(BuildCoordinator::new(&cx, &fleet, &proposer, &preparer));
-        let sandboxes = Arc::new(Sandboxes::new(&cx, &fleet, &proposer, &preparer, &queries));
+        let sandboxes =
+            Arc::new(Sandboxes::new(&cx, &fleet, &proposer, &preparer, &queries, &events.journal));
         let pools = Arc::new(PoolManager::new(&cx, &fleet, &proposer, &preparer));
         let reclaimer = Arc::new(Reclaimer::new(&cx));
         let rescheduler = Arc::new(Rescheduler::new(&cx, &fleet, &proposer, &sandboxes));

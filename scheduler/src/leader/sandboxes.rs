@@ -16,6 +16,7 @@ use tokio::time::{Instant, timeout_at};
 use super::{
     context::Context,
     fleet::{Fleet, placement::Requirements},
+    journal::Journal,
     proposer::{Attempt, Plan, Proposer},
     queries::Queries,
     settings::{default_outbound, with_defaults},
@@ -61,6 +62,7 @@ pub struct Sandboxes {
     proposer: Arc<Proposer>,
     preparer: Arc<TemplatePreparer>,
     queries: Arc<Queries>,
+    events: Arc<Journal>,
 }
 
 impl Sandboxes {
@@ -70,6 +72,7 @@ impl Sandboxes {
         proposer: &Arc<Proposer>,
         preparer: &Arc<TemplatePreparer>,
         queries: &Arc<Queries>,
+        events: &Arc<Journal>,
     ) -> Self {
         Self {
             cx: cx.clone(),
@@ -77,6 +80,7 @@ impl Sandboxes {
             proposer: proposer.clone(),
             preparer: preparer.clone(),
             queries: queries.clone(),
+            events: events.clone(),
         }
     }
 
@@ -154,6 +158,14 @@ impl Sandboxes {
         let mut settings = Settings::new(request, checkpoint_s.map(NonZero::get))?;
         settings.created_by = call.key_id();
         settings.note_token_key(ledger, &request.token_key);
+        // An old gateway names no key, and sends E2B's open policy as if its client had asked for it.
+        let is_translated = request.network.as_ref().is_some_and(|it| !it.source.is_empty());
+        if defaults.network.is_some() && is_translated && call.key.is_empty() {
+            return Err(Code::Conflict.because(
+                "this gateway is too old to apply the tenant's default network policy; finish its \
+                 upgrade",
+            ));
+        }
         let names_no_policy = request.network.is_none() || request.network_is_implied;
         if let Some(network) = defaults.network.filter(|_| names_no_policy) {
             settings.outbound = Some(default_outbound(ledger, &call.tenant, network)?);
@@ -260,7 +272,10 @@ impl Sandboxes {
             let Some(cursor) = page.next_cursor else { break };
             request.cursor = Some(cursor);
         }
-        let deletes = stream::iter(ids).map(|id| self.commit_delete(&call, id));
+        let deletes = stream::iter(ids).map(|id| async {
+            self.events.wait_for_room().await;
+            self.commit_delete(&call, id).await
+        });
         // A sandbox may have left the key's reach since it was listed.
         let is_gone = |it: &Result<Route>| it.as_ref().is_err_and(|it| it.code == Code::NotFound);
         let deletes = deletes.buffered(MAX_CONCURRENT_DELETES).filter(|it| ready(!is_gone(it)));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use coppice_proto::{
     Call, Result,
-    cluster::{Defaults, LifetimeChange, Maxima, TenantStatus},
+    cluster::{Defaults, LifetimeChange, Maxima, Network, TenantStatus},
     limits,
 };
 
@@ -14,7 +14,7 @@ use super::{
     proposer::Proposer,
     settings::with_defaults,
     tenants::status,
-    validate::{self, Map, within},
+    validate::{self, Map, invalid, within},
 };
 use crate::{
     ledger::Ledger,
@@ -47,6 +47,7 @@ impl TenantSettings {
         self.commit(call, tenant, |ledger| {
             ledger.check_lifetime(tenant, lifetime)?;
             if let Some(network) = defaults.network.clone() {
+                check_names_secrets(&network)?;
                 validate::outbound(ledger, tenant, network)?;
             }
             Ok(Command::SetDefaults(defaults.clone()))
@@ -87,4 +88,19 @@ impl TenantSettings {
         self.proposer.propose_now(&call, plan).await?;
         self.get(tenant).await
     }
+}
+
+/// Every key that reads the tenant or creates a sandbox sees the default policy, so none of its
+/// credentials may be written out.
+fn check_names_secrets(network: &Network) -> Result<()> {
+    for (index, credential) in network.credentials.iter().enumerate() {
+        let basic = credential.basic.iter().flat_map(|basic| [&basic.username, &basic.password]);
+        if !basic.chain([&credential.value]).any(|text| text.contains("${secret.")) {
+            return Err(invalid(format!(
+                "network.credentials[{index}] must name a secret, as in `${{secret.KEY}}`, since \
+                 all of the tenant's keys can see its default policy"
+            )));
+        }
+    }
+    Ok(())
 }

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use tokio::time::{sleep, timeout};
 
-use super::context::Context;
+use super::{context::Context, journal::Journal};
 use crate::{
     raft::now_ms,
     stored::{CaptureIds, Command, Tick},
@@ -16,7 +16,7 @@ const MIN_TICK_INTERVAL: Duration = Duration::from_millis(50);
 /// Timers follow the wall clock, which can jump while a sleep does not.
 const MAX_SLEEP: Duration = Duration::from_secs(1);
 
-pub async fn run(cx: Arc<Context>) {
+pub async fn run(cx: Arc<Context>, events: Arc<Journal>) {
     let mut next_due = cx.replica.feed.next_due();
     loop {
         let due_ms = next_due.borrow_and_update().unwrap_or(u64::MAX);
@@ -25,6 +25,7 @@ pub async fn run(cx: Arc<Context>) {
             _ = timeout(left.min(MAX_SLEEP), next_due.changed()).await;
             continue;
         }
+        events.wait_for_room().await;
         let due =
             cx.replica.read_local(|ledger| ledger.sandboxes.due(now_ms(), SANDBOXES_PER_TICK));
         let sandboxes = due.into_iter().map(|id| (id, CaptureIds::random())).collect();

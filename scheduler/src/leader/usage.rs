@@ -1,6 +1,6 @@
 //! Answers queries about usage, and has the ledger cut the spans that have been open for long.
 
-use std::{collections::HashMap, pin::pin, sync::Arc, time::Duration};
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use coppice_proto::{
     Call, Code, Result,
@@ -8,16 +8,12 @@ use coppice_proto::{
 };
 use coppice_telemetry::Scrape;
 use futures::TryStreamExt;
-use parking_lot::Mutex;
-use tokio::{
-    sync::Semaphore,
-    task::spawn_blocking,
-    time::{sleep, timeout},
-};
+use tokio::{task::spawn_blocking, time::sleep};
 
 use super::{
     context::Context,
     journal::{Journal, Records, Selection},
+    query_limit::QueryLimit,
 };
 use crate::{
     ledger::Ledger,
@@ -28,9 +24,6 @@ use crate::{
 
 /// Each query can keep several CPUs busy.
 const CONCURRENT_QUERIES: usize = 4;
-const QUERIES_PER_TENANT: usize = 2;
-/// How long a query waits for one of those to end.
-const QUEUE_TIMEOUT: Duration = Duration::from_secs(2);
 /// The wall clock can jump while a sleep does not.
 const MAX_SLEEP: Duration = Duration::from_secs(60);
 /// A cut lies this far in the past, so that a leader whose clock is behind ends no span before it.
@@ -39,28 +32,18 @@ const CLOCK_MARGIN: Duration = Duration::from_hours(1);
 pub struct UsageMeter {
     cx: Arc<Context>,
     journal: Arc<Journal>,
-    queries: Semaphore,
-    /// Keyed by the tenant that asks.
-    tenant_queries: Mutex<HashMap<String, Arc<Semaphore>>>,
+    queries: QueryLimit,
 }
 
 impl UsageMeter {
     pub fn new(cx: &Arc<Context>, journal: &Arc<Journal>) -> Self {
-        let queries = Semaphore::new(CONCURRENT_QUERIES);
-        Self { cx: cx.clone(), journal: journal.clone(), queries, tenant_queries: Mutex::default() }
+        let queries = QueryLimit::new("usage", CONCURRENT_QUERIES);
+        Self { cx: cx.clone(), journal: journal.clone(), queries }
     }
 
     pub async fn query(&self, call: &Call, request: UsageRequest) -> Result<UsagePage> {
         let query = Query::new(request, now_ms())?;
-        let new = || Arc::new(Semaphore::new(QUERIES_PER_TENANT));
-        let own = self.tenant_queries.lock().entry(call.tenant.clone()).or_insert_with(new).clone();
-        let permits = async { (own.acquire().await, self.queries.acquire().await) };
-        let _permits = timeout(QUEUE_TIMEOUT, permits).await.map_err(|_| {
-            Code::RateLimited.because(format!(
-                "the cluster answers {CONCURRENT_QUERIES} queries of usage at a time, and \
-                 {QUERIES_PER_TENANT} of one tenant's; try again"
-            ))
-        })?;
+        let _turn = self.queries.admit(&call.tenant).await?;
         // One read gives both the journal and the open spans, so no span is in both or in neither.
         let read = |ledger: &Ledger| -> Result<_> {
             let tenant = query.tenant.as_deref();

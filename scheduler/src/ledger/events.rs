@@ -5,7 +5,8 @@
 //! the event log, and those that no client asked for also go to the queue of the audit log.
 //!
 //! Both queues are bounded, so that an outage cannot exhaust the schedulers' memory. A full one
-//! drops its oldest events, and says how many in an `events.dropped` event once it drains again.
+//! drops its oldest events, and says how many in an `events.dropped` event once it drains again. The
+//! event log drops only from the tenants that fill it.
 //!
 //! [`Outbox`]: super::Outbox
 
@@ -22,6 +23,8 @@ use super::{Ledger, Transaction, Transition};
 use crate::stored::{JournalRecord, Position, Sandbox, SetSilent, Settings, worker::AdminState};
 
 const MAX_EVENT_OUTBOX_BYTES: usize = 64 << 20;
+/// Shedding reads the whole outbox, so it makes room for many entries at once.
+const SHED_TO_BYTES: usize = 60 << 20;
 const MAX_AUDIT_OUTBOX_BYTES: usize = 16 << 20;
 
 /// The reasons for which the platform suspends or deletes a sandbox by itself.
@@ -72,18 +75,14 @@ impl Ledger {
         }
     }
 
-    /// Returns the event's position.
-    fn log_event(&mut self, now_ms: u64, tenant: &str, event: &EventRecord) -> Position {
-        let outbox = &mut self.event_outbox;
-        let position =
-            outbox.append(self.header.revision, now_ms, tenant, event.encode_to_vec().into());
-        while outbox.bytes() > MAX_EVENT_OUTBOX_BYTES
-            && let Some(dropped) = outbox.pop_oldest()
-        {
+    fn limit_event_outbox(&mut self) {
+        if self.event_outbox.bytes() <= MAX_EVENT_OUTBOX_BYTES {
+            return;
+        }
+        for dropped in self.event_outbox.shed(SHED_TO_BYTES) {
             let tenant = String::from_utf8_lossy(&dropped.tenant).into_owned();
             *self.header.dropped_events.entry(tenant).or_default() += 1;
         }
-        position
     }
 
     /// Of a sandbox, the audit log needs only the id.
@@ -203,7 +202,9 @@ impl Transaction<'_> {
     pub(super) fn trim_events(&mut self, through: Position) {
         self.ledger.event_outbox.trim(through);
         for (tenant, count) in mem::take(&mut self.ledger.header.dropped_events) {
-            let why = format!("{count} events were dropped while the bucket could not be written");
+            let why = format!(
+                "{count} events were dropped, as they came faster than the bucket took them"
+            );
             let reason = Some(Code::StoreUnavailable.because(why).into());
             self.emit(EventRecord { tenant, reason, ..EventRecord::new(EventType::Dropped) });
         }
@@ -233,7 +234,8 @@ impl Transaction<'_> {
         }
         for mut event in transitions.into_iter().chain(others) {
             let tenant = mem::take(&mut event.tenant);
-            let position = self.ledger.log_event(self.now_ms, &tenant, &event);
+            let (revision, body) = (self.ledger.header.revision, event.encode_to_vec().into());
+            let position = self.ledger.event_outbox.append(revision, self.now_ms, &tenant, body);
             if is_audited(&event) {
                 self.ledger.queue_for_audit(position, self.now_ms, &tenant, event);
                 self.effects.has_audit_events = true;
@@ -241,6 +243,7 @@ impl Transaction<'_> {
             self.effects.event_tenants.push(tenant);
         }
         self.effects.event_tenants.dedup();
+        self.ledger.limit_event_outbox();
     }
 
     fn emit(&mut self, event: EventRecord) {

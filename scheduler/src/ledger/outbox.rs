@@ -4,7 +4,7 @@
 //! committed, and every member has it at the same position. The leader copies records to the bucket
 //! and only then commits the entry that trims them. See `leader/journal.rs`.
 
-use std::{fmt, ops::RangeInclusive, str::FromStr};
+use std::{collections::BTreeMap, fmt, ops::RangeInclusive, str::FromStr};
 
 use bytes::Bytes;
 use coppice_proto::{Code, Error, Result};
@@ -17,7 +17,6 @@ use crate::stored::{JournalKind, JournalRecord, Position, TrimOutbox};
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Outbox {
     records: CowMap<Position, JournalRecord>,
-    /// Every record of the journal after this position is here.
     floor: Position,
     bytes: usize,
 }
@@ -51,6 +50,11 @@ impl Outbox {
 
     pub fn iter(&self) -> impl Iterator<Item = &JournalRecord> {
         self.records.iter().map(|(_, record)| record)
+    }
+
+    /// Every record of the journal after this position is here, unless it was shed.
+    pub fn floor(&self) -> Position {
+        self.floor
     }
 
     /// Whether it holds all of the journal's records after `position`.
@@ -87,6 +91,28 @@ impl Outbox {
         Some(record)
     }
 
+    /// Shrinks to `limit` bytes by removing the oldest records of the tenants that have the most, and
+    /// returns those records. A tenant with no more than an equal share loses none.
+    pub(super) fn shed(&mut self, limit: usize) -> Vec<JournalRecord> {
+        let mut held = BTreeMap::<Bytes, usize>::new();
+        for record in self.iter() {
+            *held.entry(record.tenant.clone()).or_default() += record.bytes();
+        }
+        let share = fair_share(held.values().copied().collect(), limit);
+        let mut shed = Vec::new();
+        for record in self.iter() {
+            if let Some(bytes) = held.get_mut(&record.tenant).filter(|bytes| **bytes > share) {
+                *bytes -= record.bytes();
+                shed.push(record.clone());
+            }
+        }
+        for record in &shed {
+            self.records.remove(&record.position);
+            self.bytes -= record.bytes();
+        }
+        shed
+    }
+
     /// Notes a restore. The bucket may hold records that were appended after the backup.
     pub(super) fn start_incarnation(&mut self, revision: u64) {
         self.floor = Position { revision, nth: 0 };
@@ -112,6 +138,19 @@ impl Outbox {
         self.bytes += record.bytes();
         self.records.insert(record.position, record);
     }
+}
+
+/// The highest cap on each of `sizes` under which their sum is at most `limit`.
+fn fair_share(mut sizes: Vec<usize>, mut limit: usize) -> usize {
+    sizes.sort_unstable();
+    for (index, &size) in sizes.iter().enumerate() {
+        let share = limit / (sizes.len() - index);
+        if size > share {
+            return share;
+        }
+        limit -= size;
+    }
+    usize::MAX
 }
 
 impl JournalRecord {

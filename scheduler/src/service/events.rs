@@ -14,7 +14,8 @@ impl EventLog for Service {
     }
 
     async fn list_cluster_events(&self, request: Request<ListEventsRequest>) -> Reply<EventPage> {
-        self.read(request, async |leader, _, it| leader.events.list_cluster(it).await).await
+        self.read(request, async |leader, call, it| leader.events.list_cluster(&call, it).await)
+            .await
     }
 
     /// Runs as a read, since repeating it is harmless, and a handover must not wait for it.

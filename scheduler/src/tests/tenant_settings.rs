@@ -77,13 +77,27 @@ async fn defaults_fill_in_what_a_client_left_out_and_nothing_else() {
 }
 
 #[tokio::test]
+async fn an_old_gateways_e2b_create_cannot_skip_the_default_policy() {
+    let cluster = TestCluster::new().await;
+    let open = allowing("public").map(|network| Network { source: "{}".into(), ..network });
+    let create = CreateRequest { network: open, ..CreateRequest::default() };
+    call!(cluster, create_sandbox, create.clone()).await.unwrap();
+    let defaults = Defaults { network: allowing("default.test"), ..Defaults::default() };
+    cluster.set_defaults(defaults).await.unwrap();
+    assert_eq!(call!(cluster, create_sandbox, create).await.unwrap_err().code, Code::Conflict);
+}
+
+#[tokio::test]
 async fn defaults_and_maxima_are_checked_as_they_are_set() {
     let cluster = TestCluster::new().await;
     let (no_defaults, no_maxima) = (Defaults::default, Maxima::default());
     assert_refused(cluster.set_maxima(Maxima { ttl_s: Some(0), ..no_maxima }).await, "ttl_s is 0");
     cluster.set_maxima(Maxima { ttl_s: Some(60), ..no_maxima }).await.unwrap();
     let with_secret = Defaults { network: access::using("KEY"), ..no_defaults() };
+    let mut literal = with_secret.clone();
+    literal.network.as_mut().unwrap().credentials[0].value = "Bearer sk-1".into();
     for (defaults, words) in [
+        (literal, "credentials[0] must name a secret"),
         (Defaults { ttl_s: Some(61), ..no_defaults() }, "ttl_s would be 61"),
         (Defaults { timeline: Some(0), ..no_defaults() }, "timeline is 0"),
         (with_secret.clone(), "set it first"),

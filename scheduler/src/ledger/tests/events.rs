@@ -114,9 +114,11 @@ fn an_expired_snapshot_is_logged_and_audited() {
 }
 
 #[test]
-fn a_full_outbox_drops_its_oldest_events_and_then_says_how_many() {
+fn a_full_outbox_drops_the_oldest_events_of_the_tenant_that_fills_it_and_then_says_how_many() {
     const UPDATES: usize = 70;
     let mut harness = Harness::new();
+    let body = EventRecord::new(Type::Updated).encode_to_vec().into();
+    harness.ledger.event_outbox.append(0, 0, "quiet", body);
     harness.running("a", Lifetime::default());
     for number in 0..UPDATES {
         let labels = [(number.to_string(), "x".repeat(1 << 20))].into();
@@ -124,13 +126,14 @@ fn a_full_outbox_drops_its_oldest_events_and_then_says_how_many() {
         harness.log.clear();
     }
     assert!(harness.ledger.event_outbox.bytes() <= 64 << 20);
-    assert!(!harness.ledger.event_outbox.has_all_after(Position::default()));
-    let dropped = 2 + UPDATES - harness.take_events().len();
+    let kept = harness.take_events();
+    let dropped = 3 + UPDATES - kept.len();
+    assert_eq!((&*kept[0].tenant, kept[1].kind()), ("quiet", Type::Updated));
 
     let notice = harness.take_events();
     assert_eq!(summary(&notice), [(Type::Dropped, "store_unavailable")]);
     assert!(notice[0].reason.as_ref().unwrap().message.starts_with(&format!("{dropped} events")));
-    assert_eq!((dropped, &*notice[0].tenant), (9, TENANT));
+    assert_eq!((dropped, &*notice[0].tenant), (12, TENANT));
     assert_eq!(harness.take_events(), []);
 }
 
