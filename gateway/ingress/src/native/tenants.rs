@@ -2,14 +2,16 @@
 
 use axum::{Json, extract::State};
 use coppice_proto::{
+    Code,
     api::{Page, SetQuota, Tenant},
     cluster,
 };
+use serde_json::Value;
 use utoipa_axum::{router::OpenApiRouter, routes};
 
 use crate::{
     service::check,
-    web::{ApiResult, AppState, AuthedJson, AuthedQuery, Path},
+    web::{ApiResult, AppState, AuthedJson, AuthedQuery, Path, parse_json},
 };
 
 pub fn routes() -> OpenApiRouter<AppState> {
@@ -55,13 +57,22 @@ async fn get_tenant(
 async fn set_tenant(
     State(services): State<AppState>,
     Path(tenant): Path<String>,
-    AuthedJson(caller, quota): AuthedJson<SetQuota>,
+    AuthedJson(caller, body): AuthedJson<Value>,
 ) -> ApiResult<Json<Tenant>> {
+    let mut quota: SetQuota = parse_json(body.to_string().as_bytes())?;
     // On the wire, zero means never.
     let checkpoint_s = quota.checkpoint_s.map(|seconds| {
         seconds.map_or(Ok(0), |seconds| check::within("checkpoint_s", seconds, 1..=u32::MAX))
     });
-    let (quota, checkpoint_s) = (Some(quota.into()), checkpoint_s.transpose()?);
-    let tenant = cluster::Tenant { name: tenant, quota, checkpoint_s };
+    let checkpoint_s = checkpoint_s.transpose()?;
+    // A client that reads a quota and writes it back must not lift a limit that it does not know.
+    if body.get("volume_bytes").is_none() {
+        quota.volume_bytes = match services.tenants.get(&caller, &tenant).await {
+            Ok(old) => old.quota.volume_bytes,
+            Err(error) if error.code == Code::NotFound => None,
+            Err(error) => return Err(error.into()),
+        };
+    }
+    let tenant = cluster::Tenant { name: tenant, quota: Some(quota.into()), checkpoint_s };
     Ok(Json(services.tenants.set(&caller, tenant).await?))
 }

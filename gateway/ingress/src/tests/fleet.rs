@@ -5,8 +5,8 @@ use coppice_proto::{
     api::{ChangeWorker, FateOutcome, SetPool, SetQuota, WorkerState},
     cluster::{
         AddMemberRequest, Fate, FleetStatus, Member, MemberList, MemberRequest, Pool, PoolRequest,
-        Pools, Resources, Revocation, RouteUpdate, Tenant, TenantStatus, WorkerChange,
-        WorkerRequest, WorkerStatus, fate::Outcome, worker_status::Condition,
+        Pools, Quota, Resources, Revocation, RouteUpdate, Tenant, TenantStatus, Tenants,
+        WorkerChange, WorkerRequest, WorkerStatus, fate::Outcome, worker_status::Condition,
     },
 };
 use serde_json::Value;
@@ -172,6 +172,25 @@ async fn a_quota_is_replaced_whole_and_returned_with_its_usage() {
     });
     let tenant = tenant.unwrap();
     assert_eq!((&*tenant.name, tenant.quota.into(), tenant.usage.snapshots), ("x", quota, 7));
+}
+
+#[tokio::test]
+async fn a_quota_that_leaves_out_volume_bytes_keeps_that_limit() {
+    let harness = Harness::new().await;
+    let quota = Quota { sandboxes: Some(1), volume_bytes: Some(9), ..Quota::default() };
+    let tenant = Some(Tenant { name: "acme".into(), quota: Some(quota), ..Tenant::default() });
+    let status = TenantStatus { tenant, ..TenantStatus::default() };
+    for (name, volume_bytes) in [("acme", Some(9)), ("new", None)] {
+        let put = harness.anonymous(&format!("PUT /v1/cluster/tenants/{name}"));
+        let put = put.bearer_auth(ADMIN_KEY).body(r#"{"vcpus": 2}"#);
+        let (answer, (_, sent)) = join!(put.send(), async {
+            let items = vec![status.clone()];
+            harness.scheduler.expect::<()>("ListTenants").await.reply(Tenants { items });
+            harness.scheduler.expect::<Tenant>("SetTenant").await.reply(status.clone())
+        });
+        assert_eq!(answer.unwrap().status(), 200);
+        assert_eq!(sent.quota, Some(Quota { vcpus: Some(2), volume_bytes, ..Quota::default() }));
+    }
 }
 
 #[tokio::test]
