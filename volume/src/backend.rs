@@ -30,6 +30,11 @@ pub trait Backend: Send + Sync {
     fn stall(&self) -> Option<String>;
 
     fn stats(&self) -> Stats;
+
+    /// Whether a file of any size can be renamed, without copying its data.
+    fn has_cheap_renames(&self) -> bool {
+        false
+    }
 }
 
 /// A session at the instant of a snapshot. A guest that is restored from that snapshot carries on

@@ -6,22 +6,24 @@ use bytes::{Bytes, BytesMut};
 use coppice_proto::Code;
 use coppice_proto::agent::{Data, Extent, PathRequest, RangeRequest, entry::Kind, upload::Target};
 use coppice_proto::limits::CHUNK_BYTES;
-use coppice_proto::volumes::{Attributes, OpenFile, SetAttributes};
+use coppice_proto::volumes::{Attributes, OpenFile, Rename, SetAttributes};
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use nix::libc::S_IFREG;
 use tokio::sync::mpsc;
 
-use super::failure::{Result, invalid};
+use super::failure::{Failure, Result, invalid};
 use super::resolve::{Follow, Location, Owner};
 use super::{Files, checked_mode, kind_of, path_of};
 use crate::Errno;
 use crate::validate::PERMISSIONS;
 
 const FILE_MODE: u32 = 0o644;
+/// The agent names its unfinished uploads in the same way.
+const TEMPORARY_PREFIX: &str = ".coppice-";
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(60);
 const READ_BYTES: u32 = 1 << 20;
-/// This much of an upload is received before anything is made. So a file that is no longer appears
-/// whole, and leaves nothing behind if its upload breaks.
+/// This much of an upload is received before anything is made. So a short one that breaks leaves
+/// no directory behind, and a short file is committed without its temporary name.
 const BUFFERED_BYTES: usize = 4 << 20;
 
 /// The data of an upload. One that is cut short ends with an error.
@@ -127,15 +129,39 @@ impl Files {
         &self,
         location: &Location,
         attributes: SetAttributes,
-        mut content: BoxStream<'_, coppice_proto::Result<Bytes>>,
+        content: BoxStream<'_, coppice_proto::Result<Bytes>>,
     ) -> Result<()> {
+        if let Some(found) = &location.found {
+            return self.overwrite(found, attributes, content).await;
+        }
+        // A new file is empty until it is published, so it gets its name only then.
+        let mut new = location.clone();
+        if self.client.session().backend().has_cheap_renames() {
+            new.name = format!("{TEMPORARY_PREFIX}{:016x}", rand::random::<u64>()).into();
+        }
         let owner = Owner { uid: attributes.uid.unwrap_or(0), gid: attributes.gid.unwrap_or(0) };
         let mode = S_IFREG | attributes.mode.unwrap_or(FILE_MODE);
-        let found = match location.found {
-            Some(found) => found,
-            None => self.client.create(owner.create(location, mode)).await?,
-        };
-        let (mut file, _) = self.open_regular(&found).await?;
+        let found = self.client.create(owner.create(&new, mode)).await?;
+        new.found = Some(found);
+        let mut outcome = self.overwrite(&found, attributes, content).await;
+        if outcome.is_ok() && new.name != location.name {
+            let (parent, name, new_name) = (new.parent(), new.name.clone(), location.name.clone());
+            let rename = Rename { parent, name, new_parent: parent, new_name, no_replace: false };
+            outcome = self.client.rename(rename).await.map_err(Failure::from);
+        }
+        if outcome.is_err() {
+            self.unlink(&new).await?;
+        }
+        outcome
+    }
+
+    async fn overwrite(
+        &self,
+        found: &Attributes,
+        attributes: SetAttributes,
+        mut content: BoxStream<'_, coppice_proto::Result<Bytes>>,
+    ) -> Result<()> {
+        let (mut file, _) = self.open_regular(found).await?;
         let write = async {
             self.client.truncate(&mut file, 0).await?;
             let mut offset = 0;
@@ -148,9 +174,6 @@ impl Files {
         };
         let written = write.await;
         self.client.close(file).await?;
-        if written.is_err() && location.found.is_none() {
-            self.unlink(&Location { found: Some(found), ..location.clone() }).await?;
-        }
         written?;
         if attributes != SetAttributes::default() {
             self.client.set_attributes(SetAttributes { inode: found.inode, ..attributes }).await?;

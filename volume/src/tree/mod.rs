@@ -161,6 +161,10 @@ impl Backend for TreeBackend {
     fn stats(&self) -> Stats {
         Stats { buffered_bytes: self.mount.memory.used(), ..*self.mount.stats.lock() }
     }
+
+    fn has_cheap_renames(&self) -> bool {
+        true
+    }
 }
 
 impl Mount {

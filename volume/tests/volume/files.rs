@@ -1,16 +1,18 @@
 //! The API's calls by path.
 
+use std::time::Duration;
+
 use bytes::Bytes;
 use coppice_proto::agent::{
     Data, Extent, ListRequest, MoveRequest, PathRequest, RangeRequest, upload::Target,
 };
 use coppice_proto::cluster::{MakeFolderRequest, SetMetadataRequest};
-use coppice_proto::volumes::Create;
+use coppice_proto::volumes::{Create, ROOT_INODE};
 use coppice_proto::{Code, Result};
-use coppice_volume::{Client, Files, Incoming, testing::MemoryVolume};
+use coppice_volume::{Client, Errno, Files, Incoming, testing::MemoryVolume};
 use futures::{StreamExt, stream};
 use tar::{Builder, EntryType, Header};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 
 use crate::fixture::{MIB, Mount, SYMLINK, random_bytes};
 
@@ -90,6 +92,25 @@ async fn a_broken_upload_replaces_nothing_and_leaves_nothing() {
         assert_eq!(code(written), Some(Code::RequestTimeout));
         assert_eq!(mount.tree().await, before);
     }
+}
+
+#[tokio::test]
+async fn a_new_file_has_its_name_only_once_it_is_whole() {
+    let ((files, mount), data) = (open().await, random_bytes(1, 5 * MIB));
+    let (finish, finished) = oneshot::channel::<()>();
+    let incoming = whole(&data).chain(stream::once(finished).map(|_| Ok(Bytes::new()))).boxed();
+    let watch = async {
+        while mount.names(ROOT_INODE).await.is_empty() {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+        assert_eq!(mount.stat("new").await, Err(Errno::ENOENT));
+        drop(finish);
+    };
+    let new = target("new");
+    let (written, ()) = tokio::join!(files.write_file(&new, incoming, || {}), watch);
+    written.unwrap();
+    assert_eq!(mount.names(ROOT_INODE).await, ["new"]);
+    assert!(mount.get("new").await == data);
 }
 
 #[tokio::test]
