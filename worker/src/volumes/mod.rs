@@ -48,12 +48,34 @@ use self::{chunks::RelayedChunks, control::Control, files::FileService, sessions
 use crate::{
     daemon::volumes::{RELAY_SOCKET, UID, connection_socket},
     host::store::size_store,
+    sys::seccomp,
 };
 
 /// The only directory that the server can write.
 const CACHE_DIR: &str = "cache";
 /// A server with no mount exits once it has found no worker twice, this far apart.
 const IDLE_INTERVAL: Duration = Duration::from_secs(30);
+
+/// The server never starts a program, looks into a process or listens anew. The rest are the parts
+/// of the kernel through which an unprivileged process most often gains root.
+const DENIED_CALLS: &[libc::c_long] = &[
+    libc::SYS_execve,
+    libc::SYS_execveat,
+    libc::SYS_ptrace,
+    libc::SYS_process_vm_readv,
+    libc::SYS_process_vm_writev,
+    libc::SYS_listen,
+    libc::SYS_unshare,
+    libc::SYS_setns,
+    libc::SYS_mount,
+    libc::SYS_bpf,
+    libc::SYS_perf_event_open,
+    libc::SYS_userfaultfd,
+    libc::SYS_io_uring_setup,
+    libc::SYS_keyctl,
+    libc::SYS_add_key,
+    libc::SYS_request_key,
+];
 
 pub struct VolumeServerOptions {
     /// Where the worker finds the server.
@@ -92,6 +114,7 @@ impl ConfinedVolumeServer {
         let store = store.with_disk_caches(Path::new(CACHE_DIR), *cache_bytes);
         daemon::raise_file_limit();
         daemon::drop_privileges(Some(UID)).context("giving up its privileges")?;
+        seccomp::deny(DENIED_CALLS).context("filtering its system calls")?;
         Ok(Self { calls, connections, store, http, _lock })
     }
 

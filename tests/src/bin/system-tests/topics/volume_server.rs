@@ -31,7 +31,7 @@ async fn it_is_confined_and_a_new_one_takes_over_its_open_files(_: &TestEnv) -> 
     let status = |name| status_field(&old.path("status"), name);
     assert!(status("Uid")?.parse::<u32>()? > 1 << 30 && status("Gid")? == status("Uid")?);
     assert_eq!([status("CapPrm")?, status("CapEff")?], ["0000000000000000"; 2]);
-    assert_eq!(status("NoNewPrivs")?, "1");
+    assert_eq!([status("NoNewPrivs")?, status("Seccomp")?], ["1", "2"]);
     assert!(!fs::read_to_string(old.path("environ"))?.contains("the-buckets-key"));
 
     dev.kill().await?;
