@@ -36,10 +36,10 @@ impl Mount {
             }
             self.commits.flush(true).await?;
         };
-        let log = self.log.read().await;
-        let (root, aliases) =
-            (log.view.rows.root(log.view.table.as_ref()), log.view.aliases.clone());
-        drop(log);
+        // An idle mount's view is as old as its last lookup, and a copy must have every commit since.
+        let view = self.fresh_view().await?;
+        let (root, aliases) = (view.rows.root(view.table.as_ref()), view.aliases.clone());
+        drop(view);
 
         let mut rows = BTreeMap::new();
         let mut add = |kind: u8, number: u64, bytes: Vec<u8>, link| {

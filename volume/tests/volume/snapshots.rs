@@ -1,7 +1,7 @@
 //! Saving a session, and carrying on from it.
 
 use coppice_proto::volumes::ROOT_INODE;
-use coppice_volume::{Errno, Origin, testing::MemoryVolume};
+use coppice_volume::{Coordinator, Errno, Origin, testing::MemoryVolume};
 use futures::FutureExt;
 
 use crate::fixture::{FILE, Mount, collect};
@@ -89,4 +89,13 @@ async fn a_frozen_session_serves_reads_and_holds_changes_and_a_clean_one_saves_f
     assert_eq!(mount.save().await, saved);
     assert_eq!(mount.session().backend().stats(), stats);
     assert_eq!(mount.names(ROOT_INODE).await, ["f"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_idle_mount_saves_the_volumes_latest_commit() {
+    let volume = MemoryVolume::new();
+    let (idle, writer) = (Mount::new(&volume).await, Mount::new(&volume).await);
+    writer.put("f", "data").await;
+    writer.sync().await.unwrap();
+    assert_eq!(idle.save().await.root, volume.head.head().await.root);
 }
