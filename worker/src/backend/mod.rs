@@ -6,7 +6,11 @@ mod running_vm;
 mod slot;
 mod standby;
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeSet,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use anyhow::Result;
 use async_trait::async_trait;
@@ -28,11 +32,24 @@ pub struct LinuxBackend {
     pool: Arc<Pool>,
     histories: Arc<Histories>,
     handed_over: Arc<HandedOver>,
+    /// The placements in the first complete list that this process was sent.
+    first_placements: OnceLock<BTreeSet<PlacementId>>,
 }
 
 impl LinuxBackend {
     pub fn new(host: Arc<Host>, pool: Arc<Pool>, histories: Arc<Histories>) -> Self {
-        Self { host, pool, histories, handed_over: Arc::default() }
+        Self {
+            host,
+            pool,
+            histories,
+            handed_over: Arc::default(),
+            first_placements: OnceLock::new(),
+        }
+    }
+
+    /// Whether an earlier worker process may have been given the placement too.
+    fn may_predate_process(&self, placement: &PlacementId) -> bool {
+        self.first_placements.get().is_none_or(|first| first.contains(placement))
     }
 
     fn dir(&self, placement: &PlacementId) -> VmDir {
@@ -47,6 +64,10 @@ impl HostBackend for LinuxBackend {
     }
 
     fn apply_update(&self, update: &AssignmentUpdate) {
+        if update.complete {
+            let placements = || update.assignments.iter().map(PlacementId::of).collect();
+            self.first_placements.get_or_init(placements);
+        }
         if let Some(trust) = &update.trust {
             self.host.gateway.set_trust(trust.clone());
         }

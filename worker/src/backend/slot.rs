@@ -21,7 +21,7 @@ use crate::{
     reconciler::{PlacementId, RunningVm, Upload, VmSlot, VmUsage},
     sys::process::Process,
     vm::{
-        DiskDiff, EgressAttachment, Identity, RESPONSE_TIMEOUT, Vm, VmDir,
+        AssignedMounts, DiskDiff, EgressAttachment, Identity, RESPONSE_TIMEOUT, Vm, VmDir,
         snapshot::{Diff, Keys, Snapshot},
         usage::UsageMeter,
     },
@@ -31,7 +31,7 @@ pub struct HostVmSlot {
     host: Arc<Host>,
     pool: Arc<Pool>,
     id: Identity,
-    assignments: watch::Receiver<Assignment>,
+    mounts: AssignedMounts,
     egress: EgressAttachment,
     history: Arc<Recorder>,
     handed_over: Arc<HandedOver>,
@@ -45,13 +45,15 @@ impl HostVmSlot {
         let assignment = assignments.borrow().clone();
         let dir = VmDir::new(&host.vms, PlacementId::of(&assignment).to_string());
         let egress = EgressAttachment::new(&host, dir.name(), assignments.clone());
+        let may_have_run = backend.may_predate_process(&PlacementId::of(&assignment));
+        let mounts = AssignedMounts::new(assignments, may_have_run);
         let id = Identity {
             dir,
             hostname: assignment.sandbox,
             size: assignment.size.unwrap_or_default(),
         };
         let (handed_over, meter) = (backend.handed_over.clone(), Mutex::default());
-        Self { host, pool, id, assignments, egress, history, handed_over, meter }
+        Self { host, pool, id, mounts, egress, history, handed_over, meter }
     }
 
     /// Begins to record the history and the usage of a VM that is now this placement's.
@@ -66,11 +68,11 @@ impl HostVmSlot {
     }
 
     async fn take_or_restore(&self, assignment: &Assignment) -> Result<Vm> {
-        let Self { host, pool, id, assignments, egress, .. } = self;
+        let Self { host, pool, id, mounts, egress, .. } = self;
         // A pooled VM has ended its snapshot's mounts, so it cannot carry one on.
         let keeps_a_mount = assignment.mounts.iter().any(|mount| mount.saved.is_some());
         if !keeps_a_mount && let Some(mut vm) = pool.take(assignment, &id.dir)? {
-            let assigned = vm.assign_to(id.clone(), egress, assignments).await;
+            let assigned = vm.assign_to(id.clone(), egress, mounts).await;
             ensure!(!host.fence.has_killed(&id.dir.placement()).await, "its lease has ended");
             match assigned {
                 Ok(()) => return Ok(vm),
@@ -81,8 +83,7 @@ impl HostVmSlot {
         let (head, keys) = (Snapshot::head_of(assignment)?, Keys::decode(&assignment.keys)?);
         let template = &assignment.template_memory;
         let vm =
-            Vm::start_on_template(host, id.clone(), &head, template, &keys, egress, assignments)
-                .await?;
+            Vm::start_on_template(host, id.clone(), &head, template, &keys, egress, mounts).await?;
         // A broken start command is only logged, since the user may still want the sandbox's files.
         if head.machine.is_none()
             && let Err(error) =
@@ -118,12 +119,12 @@ impl VmSlot for HostVmSlot {
     async fn claim(&self) -> Result<Box<dyn RunningVm>> {
         let vm = self.handed_over.take(&self.id.dir.placement());
         let mut vm = vm.context("no VM was handed over to it")?;
-        vm.wake_as(self.id.clone(), &self.egress, &self.assignments).await?;
+        vm.wake_as(self.id.clone(), &self.egress, &self.mounts).await?;
         Ok(self.attach(vm, UsageMeter::start))
     }
 
     async fn adopt(&self, _: &Assignment) -> Result<Box<dyn RunningVm>> {
-        let vm = Vm::adopt(&self.host, self.id.clone(), &self.egress, &self.assignments).await?;
+        let vm = Vm::adopt(&self.host, self.id.clone(), &self.egress, &self.mounts).await?;
         Ok(self.attach(vm, UsageMeter::resume))
     }
 

@@ -73,7 +73,7 @@ impl Vm {
         if let Some(Stall::Failing(cause)) = self.liveness.stall().await {
             bail!("the guest waits for the store: {cause}");
         }
-        if let Some(cause) = self.volume_stall().await {
+        if let Some(cause) = self.blocking_volume_stall().await {
             bail!("the guest waits for a volume: {cause}");
         }
         let listing = if trim { ListFree::IfFreed } else { ListFree::Never };

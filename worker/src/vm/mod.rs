@@ -21,14 +21,11 @@ mod working_set;
 use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use coppice_proto::cluster::{Assignment, Size};
+use coppice_proto::cluster::Size;
 use coppice_storage::ImageRef;
 use coppice_telemetry::Phase;
 use prost::Message;
-use tokio::{
-    sync::watch,
-    time::{Instant, timeout},
-};
+use tokio::time::{Instant, timeout};
 
 pub use self::{
     agent::{Agent, Destination},
@@ -37,6 +34,7 @@ pub use self::{
     disk_changes::DiskDiff,
     egress_attachment::EgressAttachment,
     liveness::{Liveness, Stall},
+    mounts::AssignedMounts,
 };
 use self::{
     console::Console,
@@ -114,7 +112,7 @@ impl Vm {
         host: &Arc<Host>,
         id: Identity,
         egress: &EgressAttachment,
-        assignments: &watch::Receiver<Assignment>,
+        assigned: &AssignedMounts,
     ) -> Result<Self> {
         let dir = &id.dir;
         let cgroup = dir.cgroup();
@@ -133,7 +131,7 @@ impl Vm {
         if let Err(error) = egress.connect(slot.clone(), Vec::new()).await {
             tracing::warn!("{error:#}");
         }
-        let mounts = Mounts::adopt(host, &slot, assignments);
+        let mounts = Mounts::adopt(host, &slot, assigned);
         Ok(Self { mounts, ..Self::new(host, id, slot, liveness, None) })
     }
 
@@ -187,7 +185,7 @@ impl Vm {
         &mut self,
         id: Identity,
         egress: &EgressAttachment,
-        assignments: &watch::Receiver<Assignment>,
+        assigned: &AssignedMounts,
     ) -> Result<()> {
         self.id = id;
         let lookups = std::mem::take(&mut self.lookups);
@@ -195,7 +193,7 @@ impl Vm {
             .liveness
             .with_timeout(ASSIGN_TIMEOUT, self.agent.activate(&self.id.hostname, None));
         let activate =
-            Mounts::start(&self.host, &self.slot, &self.agent, Some(assignments), &[], activate);
+            Mounts::start(&self.host, &self.slot, &self.agent, Some(assigned), &[], activate);
         let activate = self.liveness.with_timeout(RESPONSE_TIMEOUT, activate);
         let connect = Phase::Uplink.of(egress.connect(self.slot.clone(), lookups));
         // The first flush of a new layer also syncs the link that makes this VM a sandbox's.
@@ -228,7 +226,13 @@ impl Vm {
 
     /// Why the guest is waiting for a volume, if it is.
     pub async fn volume_stall(&self) -> Option<String> {
-        self.mounts.as_ref()?.stall().await
+        self.mounts.as_ref()?.stall().await.cause
+    }
+
+    /// As [`Self::volume_stall`], if a snapshot would have to wait too.
+    async fn blocking_volume_stall(&self) -> Option<String> {
+        let stall = self.mounts.as_ref()?.stall().await;
+        stall.cause.filter(|_| stall.blocks_snapshots)
     }
 
     /// Has a running guest hand over what it closed on its volumes, within a short limit.

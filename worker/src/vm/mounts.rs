@@ -8,14 +8,22 @@
 //! The server keeps the sessions, the connections and the frozen state through a restart of the
 //! worker. A sandbox with no volume has no [`Mounts`], and never reaches the server.
 
-use std::{convert::Infallible, future::pending, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    future::pending,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use anyhow::{Context, Result, ensure};
 use bytes::BytesMut;
 use coppice_proto::{
     Code, Error,
     agent::{VOLUME_PORT, VolumeMount},
-    cluster::{Assignment, SavedMount},
+    cluster::{Assignment, MountStall, SavedMount},
     volumes::{Hello, hello::Origin, put_frame},
 };
 use futures::{
@@ -47,6 +55,30 @@ const STALL_TIMEOUT: Duration = Duration::from_secs(2);
 /// The sessions of one capture. Their images are kept from collection while a clone exists.
 pub type PendingSave = Shared<BoxFuture<'static, Result<Arc<SavedMounts>, Error>>>;
 
+/// The mounts that a placement is assigned, over all attempts to start it.
+pub struct AssignedMounts {
+    assignments: watch::Receiver<Assignment>,
+    /// An earlier attempt may have let the guest change its volumes.
+    may_have_run: AtomicBool,
+}
+
+impl AssignedMounts {
+    /// `may_have_run` says that an earlier worker process may have begun the placement's start.
+    pub fn new(assignments: watch::Receiver<Assignment>, may_have_run: bool) -> Self {
+        Self { assignments, may_have_run: may_have_run.into() }
+    }
+
+    /// Only the first attempt continues a suspend. A later one takes the guest back to before what
+    /// it did in the first, so its open files must not overwrite that.
+    fn begin_attempt(&self) -> Assignment {
+        let mut assignment = self.assignments.borrow().clone();
+        if self.may_have_run.swap(true, Relaxed) {
+            assignment.mounts.iter_mut().for_each(|mount| mount.is_continued = false);
+        }
+        assignment
+    }
+}
+
 pub struct Mounts {
     host: Arc<Host>,
     /// The name by which the server knows the VM.
@@ -66,11 +98,11 @@ impl Mounts {
         host: &Arc<Host>,
         slot: &NetworkSlot,
         agent: &Agent,
-        assignments: Option<&watch::Receiver<Assignment>>,
+        assigned: Option<&AssignedMounts>,
         had: &[SavedMount],
         activate: impl Future<Output = Result<u32>>,
     ) -> Result<Option<Self>> {
-        let assignment = assignments.map(|it| it.borrow().clone()).unwrap_or_default();
+        let assignment = assigned.map(AssignedMounts::begin_attempt).unwrap_or_default();
         if assignment.mounts.is_empty() && had.is_empty() {
             return activate.await.map(|_| None);
         }
@@ -79,11 +111,11 @@ impl Mounts {
             let kept = Vec::from_iter(assignment.mounts.iter().filter_map(|it| it.saved.as_ref()));
             let ended = had.iter().filter(|old| !kept.iter().any(|it| it.path == old.path));
             try_join_all(ended.map(|old| end_mount(slot, &old.path))).await?;
-            let Some(assignments) = assignments.filter(|_| !assignment.mounts.is_empty()) else {
+            let Some(assigned) = assigned.filter(|_| !assignment.mounts.is_empty()) else {
                 return Ok(None);
             };
             host.volumes.attach(&assignment, true).await.context("opening its volumes")?;
-            Ok(Some(Self::follow(host, slot, assignments, false)))
+            Ok(Some(Self::follow(host, slot, &assigned.assignments, false)))
         };
         let (mounts, protocol) = tokio::try_join!(attach, activate)?;
         let too_old = "its memory was saved with an agent that cannot mount volumes; \
@@ -96,11 +128,8 @@ impl Mounts {
     }
 
     /// Takes over the mounts that an earlier worker process made.
-    pub fn adopt(
-        host: &Arc<Host>,
-        slot: &NetworkSlot,
-        assignments: &watch::Receiver<Assignment>,
-    ) -> Option<Self> {
+    pub fn adopt(host: &Arc<Host>, slot: &NetworkSlot, assigned: &AssignedMounts) -> Option<Self> {
+        let assignments = &assigned.assignments;
         let has_mounts = !assignments.borrow().mounts.is_empty();
         has_mounts.then(|| Self::follow(host, slot, assignments, true))
     }
@@ -167,7 +196,7 @@ impl Mounts {
     }
 
     /// Why the guest's calls on a volume are waiting, if they are.
-    pub async fn stall(&self) -> Option<String> {
+    pub async fn stall(&self) -> MountStall {
         stall(&self.host, &self.name).await
     }
 
@@ -201,12 +230,12 @@ pub async fn sync(host: &Host, name: &str) -> Result<()> {
     }
 }
 
-async fn stall(host: &Host, name: &str) -> Option<String> {
-    timeout(STALL_TIMEOUT, host.volumes.stall(name)).await.ok()?
+async fn stall(host: &Host, name: &str) -> MountStall {
+    timeout(STALL_TIMEOUT, host.volumes.stall(name)).await.ok().flatten().unwrap_or_default()
 }
 
 async fn overdue(host: &Host, name: &str, limit: Duration) -> Error {
-    let cause = stall(host, name).await.map(|cause| format!(": {cause}")).unwrap_or_default();
+    let cause = stall(host, name).await.cause.map(|cause| format!(": {cause}")).unwrap_or_default();
     let seconds = limit.as_secs();
     Code::StoreUnavailable.because(format!("its volumes were not saved in {seconds} s{cause}"))
 }

@@ -3,11 +3,11 @@
 use std::mem::take;
 
 use anyhow::{Result, ensure};
-use coppice_proto::cluster::Assignment;
 use coppice_telemetry::Phase;
-use tokio::sync::watch;
 
-use super::{ASSIGN_TIMEOUT, Agent, EgressAttachment, Identity, RunState, Vm, mounts::Mounts};
+use super::{
+    ASSIGN_TIMEOUT, Agent, AssignedMounts, EgressAttachment, Identity, RunState, Vm, mounts::Mounts,
+};
 
 impl Vm {
     /// Detaches a paused VM from the egress gateway, which resets its connections and leaves
@@ -37,7 +37,7 @@ impl Vm {
         &mut self,
         id: Identity,
         egress: &EgressAttachment,
-        assignments: &watch::Receiver<Assignment>,
+        assigned: &AssignedMounts,
     ) -> Result<()> {
         self.id = id;
         let Self { host, id, slot, monitor, agent, liveness, lookups, .. } = self;
@@ -50,7 +50,7 @@ impl Vm {
         let steps = async {
             Phase::Resume.of(monitor.resume()).await?;
             let activate = agent.activate(&id.hostname, Some(&root));
-            Phase::Wake.of(Mounts::start(host, slot, agent, Some(assignments), &[], activate)).await
+            Phase::Wake.of(Mounts::start(host, slot, agent, Some(assigned), &[], activate)).await
         };
         self.mounts = liveness.with_timeout(ASSIGN_TIMEOUT, steps).await?;
         self.run_state = RunState::Running;

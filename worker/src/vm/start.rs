@@ -11,13 +11,11 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use coppice_pager::{Attach, Pager};
-use coppice_proto::cluster::Assignment;
 use coppice_storage::ImageRef;
 use coppice_telemetry::{Counter, Phase};
 use futures::future::{OptionFuture, join, join3, try_join};
 use prost::Message;
 use tokio::{
-    sync::watch,
     task::{spawn_blocking, yield_now},
     time::timeout,
 };
@@ -25,7 +23,7 @@ use tokio::{
 use super::{
     EgressAttachment, Identity, Liveness, RunState, Vm,
     console::Console,
-    mounts::Mounts,
+    mounts::{AssignedMounts, Mounts},
     snapshot::{Keys, Snapshot},
     working_set::{self, Recording, WorkingSet},
 };
@@ -81,8 +79,8 @@ struct StartRequest<'a> {
     from: &'a Snapshot,
     keys: &'a Keys,
     egress: Option<&'a EgressAttachment>,
-    /// Only a sandbox has these, which name its volumes.
-    assignments: Option<&'a watch::Receiver<Assignment>>,
+    /// Only a sandbox has these.
+    assigned: Option<&'a AssignedMounts>,
 }
 
 impl Vm {
@@ -96,7 +94,7 @@ impl Vm {
         keys: &Keys,
         egress: Option<&EgressAttachment>,
     ) -> Result<Self> {
-        StartRequest { host, id, from, keys, egress, assignments: None }.run(&[]).await
+        StartRequest { host, id, from, keys, egress, assigned: None }.run(&[]).await
     }
 
     /// As [`Self::start`], for a sandbox. It runs on the memory file of the image `template`, if that
@@ -109,10 +107,10 @@ impl Vm {
         template: &[u8],
         keys: &Keys,
         egress: &EgressAttachment,
-        assignments: &watch::Receiver<Assignment>,
+        assigned: &AssignedMounts,
     ) -> Result<Self> {
-        let (egress, assignments) = (Some(egress), Some(assignments));
-        StartRequest { host, id, from, keys, egress, assignments }.run(template).await
+        let (egress, assigned) = (Some(egress), Some(assigned));
+        StartRequest { host, id, from, keys, egress, assigned }.run(template).await
     }
 }
 
@@ -305,7 +303,7 @@ impl StartRequest<'_> {
             let root = if is_unfinished { String::new() } else { self.host.gateway.root().await? };
             let activate = agent.activate(&self.id.hostname, Some(&root));
             let had = self.from.machine.as_ref().map_or(&[][..], |machine| &machine.mounts);
-            let wake = Mounts::start(self.host, slot, agent, self.assignments, had, activate);
+            let wake = Mounts::start(self.host, slot, agent, self.assigned, had, activate);
             try_join(Phase::Wake.of(wake), monitor.finish_start(launch)).await
         };
         (vm.mounts, ()) = liveness.with_timeout(START_TIMEOUT, steps).await?;
