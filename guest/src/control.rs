@@ -36,6 +36,9 @@ use crate::{
     volumes::Volumes,
 };
 
+/// How long the sync before a short step waits for volumes, while the next command waits for it.
+const QUICK_FLUSH: Duration = Duration::from_secs(1);
+
 /// The kernel's `rand_pool_info`, with room for as much as its pool holds and more.
 #[repr(C)]
 pub struct Entropy {
@@ -192,8 +195,6 @@ impl Control for ControlService {
             let has_freed_blocks = spawn_blocking(sync).await??;
             if only_api_changes {
                 self.volumes.sync_api_changes().await?;
-            } else {
-                self.volumes.flush().await;
             }
             io::Result::Ok(has_freed_blocks)
         };
@@ -206,6 +207,12 @@ impl Control for ControlService {
         let outcome = timeout_at(began + limit, sync).await.ok();
         let outcome =
             outcome.transpose().map_err(|error| Code::Internal.because(error.to_string()))?;
+        // A volume whose bucket is away must not make the disk count as unsynced. What the host does
+        // not get in time stays in the guest's memory, and so in its snapshot.
+        if !only_api_changes {
+            let deadline = if skip_zeroing { Instant::now() + QUICK_FLUSH } else { began + limit };
+            _ = timeout_at(deadline, self.volumes.flush()).await;
+        }
         let has_freed_blocks = outcome == Some(true);
         Ok(Response::new(SyncReply { synced: outcome.is_some(), has_freed_blocks }))
     }
