@@ -14,7 +14,9 @@ for fd in os.listdir("/proc/1/fd"):
         continue
     with socket.socket(fileno=libc.syscall(PIDFD_GETFD, agent, int(fd), 0)) as copy:
         is_listener = copy.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
-        is_mount = copy.family == socket.AF_INET and copy.getsockname()[1] == VOLUME_PORT
+        is_mount = (
+            copy.family == socket.AF_INET and copy.getsockname()[1] == VOLUME_PORT
+        )
         if is_mount and not is_listener:
             # It announces a message of 4 GiB.
             copy.send(b"\xff" * 1024)

@@ -17,6 +17,8 @@ with open("mapped", "w+b") as file:
 with zipfile.ZipFile("greeting-1-py3-none-any.whl", "w") as wheel:
     wheel.writestr("greeting.py", "print('hello')\n")
     info = "greeting-1.dist-info"
-    wheel.writestr(f"{info}/METADATA", "Metadata-Version: 2.1\nName: greeting\nVersion: 1\n")
+    wheel.writestr(
+        f"{info}/METADATA", "Metadata-Version: 2.1\nName: greeting\nVersion: 1\n"
+    )
     wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
     wheel.writestr(f"{info}/RECORD", "")
