@@ -94,11 +94,15 @@ pub(super) struct Draft {
     kept: u64,
     size: u64,
     writes: Extents,
+    /// Charges for the rest of each block that is only partly changed, since storing the draft
+    /// rewrites that too. So a mount's bound on memory also bounds the work of a commit.
+    rewrites: Vec<Charge>,
 }
 
 impl Draft {
     pub fn over(parent: Content) -> Self {
-        Self { kept: parent.size, size: parent.size, writes: Extents::default(), parent }
+        let (size, writes, rewrites) = (parent.size, Extents::default(), Vec::new());
+        Self { parent, kept: size, size, writes, rewrites }
     }
 
     pub fn size(&self) -> u64 {
@@ -110,24 +114,43 @@ impl Draft {
         self.parent.link()
     }
 
-    pub fn write(&mut self, offset: u64, data: Bytes) {
-        if !data.is_empty() {
-            self.size = self.size.max(offset + data.len() as u64);
-            self.writes.insert(offset, data);
+    pub fn write(&mut self, offset: u64, data: Bytes, memory: &Arc<MemoryAccount>) {
+        if data.is_empty() {
+            return;
         }
+        let end = offset + data.len() as u64;
+        self.size = self.size.max(end);
+        let around =
+            [block_start(offset)..offset, end..end.next_multiple_of(BLOCK_BYTES).min(self.size)];
+        for rest in around {
+            self.charge_rewrite(rest, memory);
+        }
+        self.writes.insert(offset, data);
     }
 
-    pub fn truncate(&mut self, size: u64) {
-        (self.size, self.kept) = (size, self.kept.min(size));
+    pub fn truncate(&mut self, size: u64, memory: &Arc<MemoryAccount>) {
         self.writes.truncate(size);
+        if size < self.kept {
+            self.charge_rewrite(block_start(size)..size, memory);
+        }
+        (self.size, self.kept) = (size, self.kept.min(size));
+    }
+
+    /// Charges for `rest`, which lies in one block, unless the draft has already written there.
+    fn charge_rewrite(&mut self, rest: Range<u64>, memory: &Arc<MemoryAccount>) {
+        let block = block_start(rest.start);
+        if !rest.is_empty() && self.writes.within(block..block + BLOCK_BYTES).next().is_none() {
+            self.rewrites.push(memory.charge(rest.end - rest.start));
+        }
     }
 
     /// Returns the bytes as they are now. Later writes go over that content.
     pub fn seal(&mut self, memory: &Arc<MemoryAccount>) -> Content {
+        let rewrites = std::mem::take(&mut self.rewrites);
         if !self.writes.is_empty() || self.kept != self.parent.size || self.size != self.kept {
             let _charge = (!self.parent.is_stored()).then(|| memory.charge(CHAIN_LINK_BYTES));
             let (parent, writes) = (self.parent.clone(), std::mem::take(&mut self.writes));
-            let draft = Self { parent, kept: self.kept, size: self.size, writes };
+            let draft = Self { parent, kept: self.kept, size: self.size, writes, rewrites };
             let source = Source::Sealed(Arc::new(SealedDraft { draft, _charge }));
             *self = Self::over(Content { size: self.size, source: Arc::new(source.into()) });
         }
@@ -257,6 +280,10 @@ impl Patch {
 /// The numbers of the blocks that hold `bytes`.
 fn blocks_of(bytes: Range<u64>) -> Range<u64> {
     if bytes.is_empty() { 0..0 } else { bytes.start / BLOCK_BYTES..bytes.end.div_ceil(BLOCK_BYTES) }
+}
+
+fn block_start(offset: u64) -> u64 {
+    offset - offset % BLOCK_BYTES
 }
 
 fn block_key(block: u64) -> Bytes {

@@ -84,7 +84,7 @@ impl Mount {
         }
         let quota = self.quota(&self.log.read().await.view).await;
         let version = self.new_version();
-        self.handles.lock().edit(&file, edit, version, quota)?;
+        self.handles.lock().edit(&file, edit, version, quota, &self.memory)?;
         Ok(version)
     }
 

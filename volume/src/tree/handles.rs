@@ -201,6 +201,7 @@ impl Handles {
         edit: Edit,
         version: u64,
         quota: Quota,
+        memory: &Arc<MemoryAccount>,
     ) -> Result<(), Errno> {
         self.check_pinned(quota)?;
         let before = self.total;
@@ -222,8 +223,8 @@ impl Handles {
             require(may_grow && may_hold, Errno::EDQUOT)?;
             handle.state = new;
             match edit {
-                Edit::Write(offset, data) => handle.draft.write(offset, data),
-                Edit::Truncate(size) => handle.draft.truncate(size),
+                Edit::Write(offset, data) => handle.draft.write(offset, data, memory),
+                Edit::Truncate(size) => handle.draft.truncate(size, memory),
             }
             Ok(())
         })?

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use coppice_volume::testing::MemoryVolume;
 
-use crate::fixture::{MIB, Mount, in_directory, random_bytes};
+use crate::fixture::{BLOCK, MIB, Mount, in_directory, random_bytes};
 
 fn uploaded(mount: &Mount) -> u64 {
     mount.session().backend().stats().uploaded_bytes
@@ -57,4 +57,21 @@ async fn mounting_needs_no_chunk_and_neither_does_reading_what_another_mount_has
     std::fs::remove_dir_all(scratch.path().join("chunks")).unwrap();
     assert!(Mount::new(&worker).await.get("f").await == data);
     Mount::new(&in_directory(&volume, scratch.path())).await.save().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_scattered_write_counts_as_the_block_that_it_rewrites() {
+    let mount = Mount::new(&MemoryVolume::new()).await;
+    mount.put("f", vec![1; MIB]).await;
+    mount.sync().await.unwrap();
+    let mut file = mount.file("f").await;
+    for offset in (100..MIB as u64).step_by(BLOCK) {
+        for _ in 0..2 {
+            mount.write(&mut file, offset, "x".into()).await.unwrap();
+        }
+    }
+    let buffered = || mount.session().backend().stats().buffered_bytes;
+    assert!((MIB as u64..MIB as u64 * 9 / 8).contains(&buffered()), "{} bytes", buffered());
+    mount.save().await;
+    assert_eq!(buffered(), 0);
 }
