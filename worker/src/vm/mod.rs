@@ -265,11 +265,16 @@ impl Vm {
         freeze_within: Option<Duration>,
     ) -> Result<()> {
         self.paused_for_step_at = None;
-        let disk_synced = match self.run_state {
-            RunState::Paused { .. } | RunState::Unknown => false,
-            RunState::Running => self.sync(SYNC_TIMEOUT, true, listing).await.unwrap_or(false),
+        // It is absent unless the agent has answered.
+        let synced = match self.run_state {
+            RunState::Paused { .. } | RunState::Unknown => None,
+            RunState::Running => self.sync(SYNC_TIMEOUT, true, listing).await.ok(),
         };
+        let disk_synced = synced.unwrap_or(false);
         if let Some((mounts, limit)) = self.mounts.as_mut().zip(freeze_within) {
+            if synced.is_some() {
+                mounts.flush(&self.agent, limit).await?;
+            }
             mounts.freeze(limit).await?;
         }
         if self.is_paused() { Ok(()) } else { self.pause_vcpus(disk_synced).await }

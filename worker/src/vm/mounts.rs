@@ -11,6 +11,7 @@
 use std::{
     convert::Infallible,
     future::pending,
+    pin::pin,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -34,7 +35,7 @@ use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     sync::{oneshot, watch},
     task::JoinHandle,
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout},
 };
 use tokio_util::task::AbortOnDropHandle;
 
@@ -50,6 +51,7 @@ const AGENT_PROTOCOL: u32 = 3;
 const RETRY_INTERVAL: Duration = Duration::from_millis(250);
 /// How long the end of a VM waits for what its guest had closed to be committed.
 const LAST_SYNC_TIMEOUT: Duration = Duration::from_secs(5);
+const STALL_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 const STALL_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The sessions of one capture. Their images are kept from collection while a clone exists.
@@ -150,6 +152,26 @@ impl Mounts {
             last_save: None,
             _connector: AbortOnDropHandle::new(tokio::spawn(connector)),
         }
+    }
+
+    /// Waits until the server has every file that the guest has closed, so that the save commits it.
+    ///
+    /// It fails if the cluster's own store holds that up for `limit`. A customer's bucket or the guest
+    /// itself may not block a snapshot, so in those cases the file is left in the guest's memory.
+    pub async fn flush(&self, agent: &Agent, limit: Duration) -> Result<()> {
+        let deadline = Instant::now() + limit;
+        let mut flush = pin!(agent.flush_volumes());
+        while timeout(STALL_CHECK_INTERVAL, &mut flush).await.is_err() {
+            let MountStall { cause, blocks_snapshots } = self.stall().await;
+            let is_late = Instant::now() >= deadline;
+            if blocks_snapshots && is_late {
+                return Err(overdue(&self.host, &self.name, limit).await.into());
+            }
+            if !blocks_snapshots && (is_late || cause.is_some()) {
+                break;
+            }
+        }
+        Ok(())
     }
 
     /// Holds back the guest's changes until [`Self::thaw`], which must follow even a failure.

@@ -14,10 +14,10 @@ use coppice_proto::{
     network::{IpNet, ProxyLogin},
 };
 use coppice_volume::Pins;
-use futures::{StreamExt, stream, stream::BoxStream};
+use futures::{FutureExt, StreamExt, stream, stream::BoxStream};
 use parking_lot::Mutex;
 use tokio::net::{TcpStream, UnixListener, UnixStream};
-use tokio_util::sync::CancellationToken;
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use tonic::{Request, Response, Status};
 
 use super::{mounts::Placement, sessions::Sessions};
@@ -27,6 +27,8 @@ use crate::daemon::volumes::name_of;
 const PINS_PER_PAGE: usize = 4096;
 /// An accept usually fails for lack of descriptors, so the server waits for some to close.
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
+/// How long a detached placement goes on trying to commit what its guest had closed.
+const LAST_COMMIT_TIMEOUT: Duration = Duration::from_secs(600);
 
 type Reply<T> = Result<Response<T>, Status>;
 type Items<T> = BoxStream<'static, Result<T, Status>>;
@@ -34,16 +36,37 @@ type Items<T> = BoxStream<'static, Result<T, Status>>;
 pub struct Control {
     sessions: Arc<Sessions>,
     placements: Mutex<HashMap<String, Arc<Placement>>>,
+    /// The tasks that commit for detached placements. The scheduler fences those that are too late.
+    last_commits: Mutex<HashMap<String, AbortOnDropHandle<()>>>,
     pub retired: CancellationToken,
 }
 
 impl Control {
     pub fn new(sessions: Arc<Sessions>) -> Self {
-        Self { sessions, placements: Mutex::default(), retired: CancellationToken::new() }
+        let (placements, last_commits) = Default::default();
+        Self { sessions, placements, last_commits, retired: CancellationToken::new() }
     }
 
     pub fn has_mounts(&self) -> bool {
-        !self.placements.lock().is_empty()
+        let is_committing = self.last_commits.lock().values().any(|task| !task.is_finished());
+        is_committing || !self.placements.lock().is_empty()
+    }
+
+    /// Keeps a detached placement's sessions until their changes are committed or refused.
+    fn finish_commits(&self, name: String, placement: Arc<Placement>) {
+        let mut sync = Box::pin(async move { placement.sync().await });
+        if sync.as_mut().now_or_never().is_some() {
+            return;
+        }
+        let placement = name.clone();
+        let task = tokio::spawn(async move {
+            if !matches!(tokio::time::timeout(LAST_COMMIT_TIMEOUT, sync).await, Ok(Ok(()))) {
+                tracing::warn!(%placement, "not all that its guest had closed was committed");
+            }
+        });
+        let mut tasks = self.last_commits.lock();
+        tasks.retain(|_, task| !task.is_finished());
+        tasks.insert(name, AbortOnDropHandle::new(task));
     }
 
     pub async fn take_connections(self: &Arc<Self>, listener: UnixListener) -> Infallible {
@@ -119,6 +142,8 @@ impl VolumeServer for Control {
         if attached.mounts.is_empty() {
             return Err(Code::InvalidRequest.because("it names no mount").into());
         }
+        // The scheduler tells commits apart by their mount, so each mount has one writer.
+        self.last_commits.lock().remove(&name);
         let mut placements = self.placements.lock();
         if let Some(placement) = placements.get(&name).filter(|_| !attached.is_start) {
             placement.update(attached.mounts);
@@ -131,8 +156,11 @@ impl VolumeServer for Control {
     }
 
     async fn detach(&self, request: Request<PlacementName>) -> Reply<Empty> {
-        if let Some(placement) = self.placements.lock().remove(&request.get_ref().name) {
+        let name = request.into_inner().name;
+        let placement = self.placements.lock().remove(&name);
+        if let Some(placement) = placement {
             placement.detached.cancel();
+            self.finish_commits(name, placement);
         }
         done()
     }
@@ -174,8 +202,10 @@ impl VolumeServer for Control {
     }
 
     async fn get_stall(&self, request: Request<PlacementName>) -> Reply<MountStall> {
-        let cause = self.find(&request.get_ref().name).and_then(|placement| placement.stall());
-        Ok(Response::new(MountStall { cause }))
+        let stall = self
+            .find(&request.get_ref().name)
+            .map(|it| MountStall { cause: it.stall(), blocks_snapshots: it.stalled_count() > 0 });
+        Ok(Response::new(stall.unwrap_or_default()))
     }
 
     async fn measure(&self, _: Request<Empty>) -> Reply<VolumeServerMeasures> {

@@ -353,7 +353,8 @@ impl VmDir {
             tracing::error!(vm = self.name, "ending its connections: {error:#}");
         }
         if let Err(error) = super::mounts::sync(host, &self.name).await {
-            tracing::error!(vm = self.name, "committing what it closed on a volume: {error:#}");
+            // The server goes on trying after the detach.
+            tracing::warn!(vm = self.name, "committing what it closed on a volume: {error:#}");
         }
         if let Err(error) = host.volumes.detach(&self.name).await {
             tracing::error!(vm = self.name, "closing its volumes: {error:#}");
