@@ -115,8 +115,9 @@ pub fn secret_was_shown() -> Error {
     )
 }
 
-/// Limits a key that is given only volumes to the sandboxes that it makes.
-const OWNER_LABEL: &str = "coppice.key";
+/// With the key's id after it, this names the label that limits a key which is given only volumes to
+/// the sandboxes that it makes. Each key's label has its own name, so it adds to its parent's.
+const OWNER_LABEL_PREFIX: &str = "coppice.key/";
 
 fn plan_key(ledger: &Ledger, call: &Call, request: &CreateChildKeyRequest) -> Result<ApiKey> {
     let (parent, view, now_ms) = (ledger.calling_key(&call.key)?, ledger.view(call)?, now_ms());
@@ -125,9 +126,10 @@ fn plan_key(ledger: &Ledger, call: &Call, request: &CreateChildKeyRequest) -> Re
     let volumes = granted_volumes(&view, &request.volumes)?;
     let mut grant =
         view.grant.narrow(scope, sandbox.map(|it| it.id), request.labels.clone(), volumes)?;
-    // A key that reached every sandbox could use any volume through one that mounts it.
-    if grant.is_limited() && grant.sandbox.is_none() && grant.labels.is_empty() {
-        grant.labels.insert(OWNER_LABEL.into(), key_id(&request.digest));
+    // Through its parent's sandboxes, it could use every volume that they mount.
+    if !request.volumes.is_empty() && request.sandbox.is_none() && request.labels.is_empty() {
+        let name = format!("{OWNER_LABEL_PREFIX}{}", key_id(&request.digest));
+        grant.labels.insert(name, "owner".into());
     }
     validate::labels("labels", &grant.labels)?;
     let bytes: usize = grant.labels.iter().map(|(name, value)| name.len() + value.len()).sum();

@@ -450,6 +450,11 @@ async fn a_key_for_volumes_alone_reaches_only_the_sandboxes_that_it_makes() {
         view(call_as!(cluster, key, create_sandbox, mounting([mount("data", "/data")])).await);
     let listed = call_as!(cluster, key, list_sandboxes, ListSandboxesRequest::default());
     assert_eq!(Vec::from_iter(listed.await.unwrap().items.into_iter().map(|it| it.id)), [own.id]);
+
+    let reader = CreateChildKeyRequest { volumes: [("data".into(), true)].into(), ..any_key() };
+    let reader = cluster.child(&key, reader).await;
+    let listed = call_as!(cluster, reader, list_sandboxes, ListSandboxesRequest::default());
+    assert_eq!(listed.await.unwrap().items, [], "its parent's sandbox can write the volume");
 }
 
 /// The tickets' calls that are under way. Removing one ends it.
