@@ -16,10 +16,10 @@ use coppice_telemetry::Counter;
 use parking_lot::Mutex;
 use tokio::{
     sync::{OwnedMutexGuard, oneshot},
-    time::timeout,
+    time::{Instant, sleep, timeout},
 };
 
-use super::{backups::VolumeBackups, heads::HeadPolls, tickets::Tickets};
+use super::{backups::VolumeBackups, heads::HeadPolls, pacing::CommitPacer, tickets::Tickets};
 use crate::{
     leader::{
         context::Context,
@@ -55,6 +55,7 @@ pub struct Commits {
     heads: Arc<HeadPolls>,
     tickets: Arc<Tickets>,
     backups: Arc<VolumeBackups>,
+    pacer: CommitPacer,
     queues: KeyedMutex,
     /// By volume.
     turns: Arc<Mutex<HashMap<String, Turn>>>,
@@ -74,6 +75,7 @@ impl Commits {
             heads: heads.clone(),
             tickets: tickets.clone(),
             backups: backups.clone(),
+            pacer: CommitPacer::default(),
             queues: KeyedMutex::default(),
             turns: Arc::default(),
         }
@@ -84,7 +86,7 @@ impl Commits {
         self.cx.replica.read_local(|ledger| check_unrevoked(ledger, peer))?;
         validate::volume_commit(commit)?;
 
-        let lock = self.wait_for_turn(commit).await;
+        let lock = self.wait_for_turn(commit).await?;
         let accepted = self.propose(commit).await.inspect_err(|_| COMMITS.add(["refused"], 1))?;
         COMMITS.add([if accepted { "accepted" } else { "conflict" }], 1);
         if accepted {
@@ -141,17 +143,27 @@ impl Commits {
         recorded.map_err(|error| Code::StoreUnavailable.because(error.message))
     }
 
-    async fn wait_for_turn(&self, commit: &VolumeCommit) -> OwnedMutexGuard<()> {
+    /// A writer that has kept its turn has waited for its tenant's rate already.
+    async fn wait_for_turn(&self, commit: &VolumeCommit) -> Result<OwnedMutexGuard<()>> {
         let kept = {
             let mut turns = self.turns.lock();
             let is_ours =
                 turns.get(&commit.volume).is_some_and(|turn| turn.writer == commit.writer);
             is_ours.then(|| turns.remove(&commit.volume)).flatten().map(|turn| turn.lock)
         };
-        match kept {
-            Some(lock) => lock,
-            None => self.queues.lock(&commit.volume).await,
+        if let Some(lock) = kept {
+            return Ok(lock);
         }
+        // A file call's commit is left to the limits on requests.
+        if let Some(Writer::Mount(_)) = commit.writer
+            && let Some(volume) = self.cx.replica.read_local(|it| it.volumes.get(&commit.volume))
+        {
+            let wait = self.pacer.reserve(volume.info.tenant, Instant::now())?;
+            if !wait.is_zero() {
+                sleep(wait).await;
+            }
+        }
+        Ok(self.queues.lock(&commit.volume).await)
     }
 
     fn keep_turn(&self, commit: &VolumeCommit, lock: OwnedMutexGuard<()>) {

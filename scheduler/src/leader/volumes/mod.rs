@@ -4,6 +4,7 @@
 //! mounts    checks the mounts of a new sandbox, and describes them to its worker
 //! tickets   has a worker serve one call on a volume's files
 //! commits   takes writers' commits, in turns
+//! pacing    limits each tenant's commits a second
 //! heads     tells workers of commits, and waits until they know
 //! backups   keeps each volume's latest root in the bucket, for restores
 //! collection  finds what mounts hold, for the garbage collector
@@ -14,6 +15,7 @@ mod collection;
 mod commits;
 mod heads;
 pub mod mounts;
+mod pacing;
 mod tickets;
 
 use std::sync::Arc;
