@@ -7,10 +7,11 @@ use nix::libc::S_IFDIR;
 
 use super::failure::{Result, invalid};
 use super::{Files, is_directory, kind_of};
-use crate::Errno;
+use crate::{Errno, limits};
 
 pub(super) const PATH_BYTES: usize = 4095;
 pub(super) const DIRECTORY_MODE: u32 = 0o755;
+const MAX_DEPTH: usize = 4 * limits::DEPTH;
 /// This is as many as the kernel follows.
 const SYMLINK_HOPS: usize = 40;
 
@@ -146,7 +147,7 @@ impl Files {
                 None => at.existing()?,
             };
             if is_directory(&found) {
-                at.parents.push((at.name.clone(), found.inode));
+                descend(&mut at.parents, at.name.clone(), found.inode)?;
             } else if is_symlink && hops < SYMLINK_HOPS {
                 let target = self.client.read_link(found.inode).await?;
                 at.parents.retain(|_| !target.starts_with(b"/"));
@@ -171,6 +172,15 @@ impl Files {
     async fn make_directory(&self, at: &Location, owner: Owner, mode: u32) -> Result<Attributes> {
         Ok(self.client.create(owner.create(at, S_IFDIR | mode)).await?)
     }
+}
+
+/// Goes into a directory. Moves can nest directories to any depth, and a path's cost grows with it.
+pub(super) fn descend(parents: &mut Vec<Ancestor>, name: Bytes, inode: u64) -> Result<()> {
+    if parents.len() >= MAX_DEPTH {
+        return Err(invalid(format!("its folders are nested over {MAX_DEPTH} deep")));
+    }
+    parents.push((name, inode));
+    Ok(())
 }
 
 /// The inode of the innermost of these directories.

@@ -1,4 +1,4 @@
-//! A walk of a directory: depth first, by name, and with one page of each level in memory.
+//! A walk of a directory: depth first, by name, and in bounded memory.
 
 use std::vec;
 
@@ -7,8 +7,11 @@ use coppice_proto::volumes::{Attributes, DirectoryEntry};
 
 use super::failure::Result;
 use super::is_directory;
-use super::resolve::{Ancestor, Location, last_inode, names_of};
+use super::resolve::{Ancestor, Location, descend, last_inode, names_of};
 use crate::{Client, Errno};
+
+/// A deeper level drops its page while the walk is below it, and then lists the rest again.
+const LEVELS_WITH_PAGES: usize = 16;
 
 pub(super) enum Step {
     Enter(Location),
@@ -104,7 +107,12 @@ impl<'a> Walk<'a> {
         let location =
             Location { parents: self.parents.clone(), name: name.clone(), found: Some(found) };
         if is_directory(&found) && self.levels.len() < self.max_levels {
-            self.parents.push((name, found.inode));
+            descend(&mut self.parents, name, found.inode)?;
+            if let [outer @ .., level] = &mut self.levels[..]
+                && outer.len() >= LEVELS_WITH_PAGES
+            {
+                (level.page, level.is_last_page) = (vec::IntoIter::default(), false);
+            }
             self.levels.push(Level::of(found));
         }
         Ok(Some(location))

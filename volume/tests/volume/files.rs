@@ -7,14 +7,14 @@ use coppice_proto::agent::{
     Data, Extent, ListRequest, MoveRequest, PathRequest, RangeRequest, upload::Target,
 };
 use coppice_proto::cluster::{MakeFolderRequest, SetMetadataRequest};
-use coppice_proto::volumes::{Create, ROOT_INODE};
+use coppice_proto::volumes::{Create, ROOT_INODE, Rename};
 use coppice_proto::{Code, Result};
 use coppice_volume::{Client, Errno, Files, Incoming, testing::MemoryVolume};
 use futures::{StreamExt, stream};
 use tar::{Builder, EntryType, Header};
 use tokio::sync::{mpsc, oneshot};
 
-use crate::fixture::{MIB, Mount, SYMLINK, random_bytes};
+use crate::fixture::{DIRECTORY, MIB, Mount, SYMLINK, random_bytes};
 
 /// The calls, and another mount that sees only what they have committed.
 async fn open() -> (Files, Mount) {
@@ -166,6 +166,34 @@ async fn folders_are_made_listed_in_pages_moved_and_removed() {
     assert_eq!(rename("top/b", "new/b").await.unwrap().path, "/new/b");
     files.remove(&at("top")).await.unwrap();
     assert_eq!(Vec::from_iter(mount.tree().await.into_keys()), ["/new", "/new/b"]);
+}
+
+#[tokio::test]
+async fn a_deep_tree_is_walked_whole_and_a_far_deeper_one_is_refused() {
+    let (files, mount) = open().await;
+    // Each round makes a chain of 250 directories, and moves the tree so far to its end.
+    for round in 0..5 {
+        let mut parent = mount.make("next", DIRECTORY).await.unwrap();
+        for _ in 1..250 {
+            let create = Create { parent, name: "d".into(), mode: DIRECTORY, ..Create::default() };
+            mount.create(Create { name: "z".into(), ..create.clone() }).await.unwrap();
+            parent = mount.create(create).await.unwrap().inode;
+        }
+        let (name, new_name) = ("deep".into(), "d".into());
+        let rename =
+            Rename { parent: ROOT_INODE, name, new_parent: parent, new_name, no_replace: false };
+        assert_eq!(mount.rename(rename).await.is_ok(), round > 0);
+        mount.mv("next", "deep").await.unwrap();
+    }
+    mount.sync().await.unwrap();
+    assert_eq!(code(files.remove(&at("deep")).await), Some(Code::InvalidRequest));
+
+    mount.mv(&format!("deep{}", "/d".repeat(500)), "rest").await.unwrap();
+    mount.sync().await.unwrap();
+    for path in ["deep", "rest"] {
+        files.remove(&at(path)).await.unwrap();
+    }
+    assert!(mount.names(ROOT_INODE).await.is_empty());
 }
 
 fn tar(entries: &[(EntryType, &str, &str)]) -> Vec<u8> {
