@@ -54,15 +54,11 @@ impl Session {
         origin: Origin,
         saved: Option<&SavedSession>,
     ) -> Arc<Self> {
-        let saved = saved.and_then(|saved| State::decode(saved.state.clone()).ok());
-        let origin = match (saved.as_ref().map(State::origin), origin) {
-            (Some(untold @ Origin::Lost), _) | (Some(untold), Origin::Continued) => untold,
-            _ => origin,
-        };
+        let state = State::restored(saved, origin);
         Arc::new(Self {
             backend,
             is_read_only,
-            state: Arc::new(State { origin: origin.into(), ..saved.unwrap_or_default() }.into()),
+            state: Arc::new(state.into()),
             changing: Default::default(),
             gate: Arc::default(),
             preempted: Notify::new(),
@@ -150,7 +146,30 @@ fn alters_session(operation: &Operation) -> bool {
     operation.is_change() || matches!(operation, Operation::Open(_) | Operation::Close(_))
 }
 
+impl SavedSession {
+    /// The origin of a session that starts from this one, given what has happened `since`. An
+    /// earlier restore or loss still counts if the guest never heard of it.
+    pub fn origin(&self, since: Origin) -> Origin {
+        State::restored(Some(self), since).origin()
+    }
+
+    /// What to save of a session that was to start from `saved` with `origin`, and never opened.
+    pub fn unopened(saved: Option<&Self>, origin: Origin) -> Self {
+        let state = State::restored(saved, origin).encode_to_vec().into();
+        Self { state, ..saved.cloned().unwrap_or_default() }
+    }
+}
+
 impl State {
+    fn restored(saved: Option<&SavedSession>, origin: Origin) -> Self {
+        let saved = saved.and_then(|saved| Self::decode(saved.state.clone()).ok());
+        let origin = match (saved.as_ref().map(Self::origin), origin) {
+            (Some(untold @ Origin::Lost), _) | (Some(untold), Origin::Continued) => untold,
+            _ => origin,
+        };
+        Self { origin: origin.into(), ..saved.unwrap_or_default() }
+    }
+
     fn reply_to(&self, id: u64) -> Option<Reply> {
         self.last_change.iter().chain(&self.failed_sync).find(|reply| reply.id == id).cloned()
     }

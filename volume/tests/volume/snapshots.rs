@@ -1,7 +1,7 @@
 //! Saving a session, and carrying on from it.
 
-use coppice_proto::volumes::ROOT_INODE;
-use coppice_volume::{Coordinator, Errno, Origin, testing::MemoryVolume};
+use coppice_proto::volumes::{ROOT_INODE, Request};
+use coppice_volume::{Coordinator, Errno, Origin, SavedSession, testing::MemoryVolume};
 use futures::FutureExt;
 
 use crate::fixture::{FILE, Mount, collect};
@@ -98,4 +98,16 @@ async fn an_idle_mount_saves_the_volumes_latest_commit() {
     writer.put("f", "data").await;
     writer.sync().await.unwrap();
     assert_eq!(idle.save().await.root, volume.head.head().await.root);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_restore_still_counts_after_a_suspend_of_a_session_that_never_opened() {
+    let mount = Mount::new(&MemoryVolume::new()).await;
+    mount.session().answer(Request::default()).await;
+    mount.file("open").await;
+    let saved = mount.save().await;
+    assert_eq!(saved.origin(Origin::Continued), Origin::Continued);
+    let again = SavedSession::unopened(Some(&saved), Origin::Restored);
+    assert_eq!((again.origin(Origin::Continued), again.handles), (Origin::Restored, saved.handles));
+    assert_eq!(SavedSession::unopened(None, Origin::Lost).origin(Origin::Continued), Origin::Lost);
 }

@@ -127,9 +127,25 @@ impl Placement {
 
     /// Returns the mounts in their order.
     pub async fn save(&self) -> Result<Vec<SavedMount>> {
-        let frozen = self.frozen().await?;
-        try_join_all(self.mounts.iter().zip(&frozen).map(|(served, frozen)| served.save(frozen)))
-            .await
+        let mut saves = Vec::new();
+        for (index, frozen) in self.frozen().await?.into_iter().enumerate() {
+            saves.push(self.save_mount(index, frozen));
+        }
+        try_join_all(saves).await
+    }
+
+    /// A session that cannot open is saved as it was given, so that it never keeps the sandbox's own
+    /// memory and disk from being saved.
+    async fn save_mount(&self, index: usize, frozen: Option<Arc<Frozen>>) -> Result<SavedMount> {
+        let served = &self.mounts[index];
+        let Some(frozen) = frozen else {
+            let start = starting_point(&self.attached.borrow(), index);
+            let (saved, origin) =
+                start.map_err(|error| Code::Internal.because(error.to_string()))?;
+            return Ok(served.record(SavedSession::unopened(saved.as_ref(), origin), false));
+        };
+        let saved = frozen.save().await.map_err(|errno| served.failure(errno))?;
+        Ok(served.record(saved, served.mount.on_branch() == OnBranch::Copy))
     }
 
     pub async fn sync(&self) -> Result<()> {
@@ -151,10 +167,11 @@ impl Placement {
         self.mounts.len()
     }
 
-    /// Leaves out customers' buckets, whose outages are not the operator's to fix.
+    /// Leaves out customers' buckets, whose outages are not the operator's to fix, and sessions that
+    /// are not open, which hold no changes.
     pub fn stalled_count(&self) -> usize {
         let is_ours = |it: &&ServedMount| {
-            it.state.borrow().open.as_ref().is_none_or(|it| it.bucket.is_none())
+            it.state.borrow().open.as_ref().is_some_and(|it| it.bucket.is_none())
         };
         self.mounts.iter().filter(is_ours).filter_map(ServedMount::stall).count()
     }
@@ -172,11 +189,16 @@ impl Placement {
     }
 
     /// Waits until every session is frozen. It fails unless they are meant to be all the while.
-    async fn frozen(&self) -> Result<Vec<Arc<Frozen>>> {
+    ///
+    /// One that has failed to open gives `None`. It has answered nothing, and would open frozen.
+    async fn frozen(&self) -> Result<Vec<Option<Arc<Frozen>>>> {
         let mut phases = self.phase.subscribe();
         let phase = *phases.borrow_and_update();
         let frozen = self.mounts.iter().map(|served| {
-            served.wait_for(move |state| Some(state.frozen.clone().filter(|it| it.0 == phase)?.1))
+            served.wait_for(move |state| match &state.frozen {
+                Some((of, frozen)) if *of == phase => Some(Some(frozen.clone())),
+                _ => state.failure.is_some().then_some(None),
+            })
         });
         tokio::select! {
             frozen = join_all(frozen) => Ok(frozen),
@@ -206,20 +228,15 @@ impl ServedMount {
         }
     }
 
-    async fn save(&self, frozen: &Frozen) -> Result<SavedMount> {
-        let SavedSession { root, handles, state } =
-            frozen.save().await.map_err(|it| self.failure(it))?;
-        let root = (self.mount.on_branch() == OnBranch::Copy).then_some(root);
+    /// Pins a saved session, and gives it the form that a snapshot holds.
+    fn record(&self, saved: SavedSession, with_root: bool) -> SavedMount {
+        let SavedSession { root, handles, state } = saved;
+        let root = with_root.then_some(root);
         *self.pins.lock() =
             root.iter().map(|root| root.tree.clone()).chain([handles.clone()]).collect();
         let (path, volume) = (self.mount.path.clone(), self.mount.volume.clone());
-        Ok(SavedMount {
-            path,
-            volume,
-            root: root.map(Into::into),
-            handles: handles.to_bytes().into(),
-            state,
-        })
+        let (root, handles) = (root.map(Into::into), handles.to_bytes().into());
+        SavedMount { path, volume, root, handles, state }
     }
 
     fn stall(&self) -> Option<String> {
@@ -234,6 +251,22 @@ impl ServedMount {
         let cause = self.stall().unwrap_or_else(|| errno.desc().into());
         Code::SnapshotFailed.because(format!("the volume at `{}` failed: {cause}", self.mount.path))
     }
+}
+
+/// The saved session that a mount starts from, and what has happened to its guest since.
+fn starting_point(
+    attached: &AttachedMounts,
+    index: usize,
+) -> coppice_storage::Result<(Option<SavedSession>, Origin)> {
+    let AssignedMount { saved, is_continued, .. } = &attached.mounts[index];
+    let origin = match (attached.is_start, *is_continued) {
+        (false, _) => Origin::Lost,
+        (true, false) => Origin::Restored,
+        (true, true) => Origin::Continued,
+    };
+    let Some(saved) = saved else { return Ok((None, origin)) };
+    let (handles, state) = (ImageRef::from_bytes(&saved.handles)?, saved.state.clone());
+    Ok((Some(SavedSession { root: Root::empty(), handles, state }), origin))
 }
 
 struct MountTask {
@@ -268,9 +301,10 @@ impl MountTask {
     }
 
     async fn open(&self, sessions: &Sessions) -> anyhow::Result<OpenSession> {
-        let AttachedMounts { sandbox, epoch, keys, mut mounts, is_start, .. } =
-            self.attached.borrow().clone();
-        let AssignedMount { mount, content, saved, is_continued } = mounts.swap_remove(self.index);
+        let attached = self.attached.borrow().clone();
+        let (saved, origin) = starting_point(&attached, self.index)?;
+        let AttachedMounts { sandbox, epoch, keys, mut mounts, .. } = attached;
+        let AssignedMount { mount, content, .. } = mounts.swap_remove(self.index);
         let Mount { volume, path, read_only, .. } =
             mount.context("the assignment names no mount")?;
         let is_read_only = read_only || matches!(content, Some(Content::Pinned(_)));
@@ -284,19 +318,6 @@ impl MountTask {
             Some(Content::Bucket(access)) => Source::Bucket(access),
             None => bail!("the scheduler has no record of it"),
         };
-        let origin = match (is_start, is_continued) {
-            (false, _) => Origin::Lost,
-            (true, false) => Origin::Restored,
-            (true, true) => Origin::Continued,
-        };
-        let saved = saved.map(|SavedMount { handles, state, .. }| {
-            anyhow::Ok(SavedSession {
-                root: Root::empty(),
-                handles: ImageRef::from_bytes(&handles)?,
-                state,
-            })
-        });
-        let saved = saved.transpose()?;
         sessions
             .open(SessionConfig {
                 source,

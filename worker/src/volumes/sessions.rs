@@ -60,7 +60,7 @@ impl Sessions {
         let keys = Keys::decode(keys)?;
         let key = keys.to_vec().into_iter().next().context("there is no key")?;
         let (tables, memory) = (self.store.tables(key, keys.ring()), self.memory.clone());
-        let restored = saved.map(|saved| (saved, origin));
+        let restored = saved.map(|saved| (saved, saved.origin(origin)));
         let (backend, bucket): (Arc<dyn Backend>, _) = match source {
             Source::Tree(coordinator) => {
                 let config = TreeConfig { tables, coordinator, memory };
