@@ -48,8 +48,13 @@ impl Control {
     }
 
     pub fn has_mounts(&self) -> bool {
-        let is_committing = self.last_commits.lock().values().any(|task| !task.is_finished());
-        is_committing || !self.placements.lock().is_empty()
+        self.still_committing() > 0 || !self.placements.lock().is_empty()
+    }
+
+    /// How many detached placements have changes left. They count as stalled, which also keeps an
+    /// upgrade from ending the server under them.
+    fn still_committing(&self) -> usize {
+        self.last_commits.lock().values().filter(|task| !task.is_finished()).count()
     }
 
     /// Keeps a detached placement's sessions until their changes are committed or refused.
@@ -210,9 +215,10 @@ impl VolumeServer for Control {
 
     async fn measure(&self, _: Request<Empty>) -> Reply<VolumeServerMeasures> {
         let (placements, backends) = (self.all(), self.sessions.backends());
+        let stalled: usize = placements.iter().map(|it| it.stalled_count()).sum();
         Ok(Response::new(VolumeServerMeasures {
             mounts: placements.iter().map(|it| it.mount_count() as u64).sum(),
-            stalled_mounts: placements.iter().map(|it| it.stalled_count() as u64).sum(),
+            stalled_mounts: (stalled + self.still_committing()) as u64,
             buffered_bytes: backends.iter().map(|it| it.stats().buffered_bytes).sum(),
             open_metrics: coppice_telemetry::encode_metrics(),
         }))
