@@ -9,9 +9,10 @@ use std::{
 use anyhow::Result;
 use coppice_fuse::Mounts;
 use coppice_proto::agent::VolumeMount;
-use coppice_storage::{CacheConfig, Store, StoreConfig};
+use coppice_storage::Store;
 use coppice_tests::S3Server;
 use coppice_volume::testing::MemoryVolume;
+use coppice_worker::size_store;
 use tempfile::TempDir;
 use tokio::{net::TcpStream, task::JoinSet};
 
@@ -27,8 +28,8 @@ impl WorkerView {
     /// A worker that has nothing cached.
     pub fn new(s3: &S3Server, volume: &MemoryVolume) -> Result<Self> {
         let dir = TempDir::with_prefix("coppice-volume-cache-")?;
-        let cache = Some(CacheConfig { dir: dir.path().into(), max_bytes: 4096 * MIB });
-        let config = StoreConfig { cache, ..store_config(s3, s3.proxy().address(), "volumes") };
+        let config = size_store(store_config(s3, s3.proxy().address(), "volumes"));
+        let config = config.with_disk_caches(dir.path(), 4096 * MIB);
         let volume = MemoryVolume { store: Store::open(config)?, ..volume.clone() };
         Ok(Self { volume, _cache: dir })
     }
