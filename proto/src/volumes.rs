@@ -82,7 +82,8 @@ mod tests {
 
     #[test]
     fn messages_are_taken_whole_however_their_bytes_arrive() {
-        let sent = [Hello::default(), Hello { path: "/data".into(), origin: 1 }];
+        let sent =
+            [Hello::default(), Hello { path: "/data".into(), origin: 1, publishes_slowly: true }];
         let (mut wire, mut buffer, mut taken) = (BytesMut::new(), BytesMut::new(), Vec::new());
         sent.iter().for_each(|hello| put_frame(&mut wire, hello));
         for byte in wire {

@@ -29,6 +29,11 @@ pub trait Backend: Send + Sync {
     /// Why calls are waiting, if a failure is the cause.
     fn stall(&self) -> Option<String>;
 
+    /// Whether a `Publish` takes so long that a program's `close` should wait for it.
+    fn publishes_slowly(&self) -> bool {
+        false
+    }
+
     fn stats(&self) -> Stats;
 
     /// Whether a file of any size can be renamed, without copying its data.

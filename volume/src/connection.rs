@@ -41,7 +41,8 @@ impl Session {
     async fn exchange(&self, stream: impl AsyncRead + AsyncWrite, path: &str) -> io::Result<()> {
         let (mut reader, mut writer) = tokio::io::split(stream);
         let (mut received, mut unsent) = (BytesMut::new(), BytesMut::new());
-        put_frame(&mut unsent, &Hello { path: path.into(), origin: self.origin().into() });
+        let (origin, publishes_slowly) = (self.origin().into(), self.backend().publishes_slowly());
+        put_frame(&mut unsent, &Hello { path: path.into(), origin, publishes_slowly });
         let (mut running, mut running_bytes) = (FuturesUnordered::new(), 0);
         loop {
             if running.is_empty() && received.is_empty() {

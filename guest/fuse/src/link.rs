@@ -8,7 +8,7 @@ use std::{
     io,
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -42,6 +42,7 @@ pub struct Link {
     /// It is fair, so changes reach the host in the order in which they asked for it.
     change_lock: tokio::sync::Mutex<()>,
     generation: AtomicU64,
+    publishes_slowly: AtomicBool,
     commits: Mutex<CommitState>,
     changed: Notify,
 }
@@ -70,6 +71,10 @@ impl Link {
     /// Returns a number that this link has not used, for a request or a handle.
     pub fn new_id(&self) -> u64 {
         self.last_id.fetch_add(1, Relaxed) + 1
+    }
+
+    pub fn publishes_slowly(&self) -> bool {
+        self.publishes_slowly.load(Relaxed)
     }
 
     /// It rises whenever the host's session does not continue the one before.
@@ -192,6 +197,7 @@ impl Default for Connector {
             in_flight: Semaphore::new(REQUESTS_IN_FLIGHT),
             change_lock: tokio::sync::Mutex::default(),
             generation: AtomicU64::new(0),
+            publishes_slowly: AtomicBool::new(false),
             commits: Mutex::default(),
             changed: Notify::new(),
         };
@@ -209,6 +215,7 @@ impl Drop for Connector {
 impl Connector {
     /// Ends the link's connection and uses this one, unless a later one has already arrived.
     pub fn connect(&mut self, connection: Connection) {
+        self.link.publishes_slowly.store(connection.hello.publishes_slowly, Relaxed);
         let origin = connection.hello.origin();
         if origin != Origin::Continued {
             self.link.generation.fetch_add(1, Relaxed);

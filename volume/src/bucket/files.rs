@@ -48,6 +48,16 @@ pub(super) struct Handle {
     base_version: u64,
 }
 
+/// An upload in parts, with the ETags of those that are done. A snapshot may abort its `Publish`, and
+/// the repeat carries on from here.
+#[derive(Clone)]
+pub(super) struct PartialUpload {
+    key: String,
+    version: u64,
+    id: String,
+    etags: Vec<String>,
+}
+
 /// A handle's inode, and the handle. Reads share the lock, and a change has it alone.
 pub(super) type SharedHandle = (u64, Arc<RwLock<Handle>>);
 
@@ -81,14 +91,15 @@ impl Mount {
 
     pub(super) async fn write(&self, write: &Write) -> Result<u64> {
         let mut handle = self.handle_to_change(write.file).await?;
-        if !write.data.is_empty() {
-            self.copy_into_draft(&mut handle, write.offset).await?;
-            self.staging
-                .client
-                .write(self.draft(&mut handle).await?, write.offset, write.data.clone())
-                .await?;
-            handle.size = handle.size.max(write.offset + write.data.len() as u64);
+        if write.data.is_empty() {
+            return Ok(handle.version);
         }
+        self.copy_into_draft(&mut handle, write.offset).await?;
+        self.staging
+            .client
+            .write(self.draft(&mut handle).await?, write.offset, write.data.clone())
+            .await?;
+        handle.size = handle.size.max(write.offset + write.data.len() as u64);
         handle.version = rand::random();
         Ok(handle.version)
     }
@@ -107,6 +118,7 @@ impl Mount {
         if handle.version == handle.base_version {
             return Ok(());
         }
+        require(handle.size <= limits::BUCKET_DRAFT_BYTES, Errno::EFBIG)?;
         // A file that has lost its name keeps its writes to itself.
         let Ok(at) = self.lock_inode(handle.inode).await else { return Ok(()) };
         let mut condition = Condition::None;
@@ -237,13 +249,28 @@ impl Mount {
                 .put(key, self.read_range(handle, 0..handle.size).await?, condition)
                 .await;
         }
-        let id = self.s3.begin_upload(key).await?;
+        let earlier = self.partial_upload.lock().clone();
+        let upload = match earlier.filter(|it| it.key == key && it.version == handle.version) {
+            Some(upload) => upload,
+            None => {
+                let id = self.s3.begin_upload(key).await?;
+                PartialUpload { key: key.into(), version: handle.version, id, etags: Vec::new() }
+            }
+        };
+        let (id, done) = (upload.id.clone(), upload.etags.len() as u64);
+        *self.partial_upload.lock() = Some(upload);
         let at_once = if self.memory.pool_has_room() { PARTS_AT_ONCE } else { 1 };
         let parts =
-            (0..handle.size.div_ceil(PART_BYTES)).map(|it| self.put_part(handle, key, &id, it));
-        let etags: Result<Vec<_>> = stream::iter(parts).buffered(at_once).try_collect().await;
-        let outcome = match etags {
-            Ok(etags) => self.s3.finish_upload(key, &id, &etags, condition).await,
+            (done..handle.size.div_ceil(PART_BYTES)).map(|it| self.put_part(handle, key, &id, it));
+        let record = |etag| {
+            if let Some(upload) = &mut *self.partial_upload.lock() {
+                upload.etags.push(etag);
+            }
+        };
+        let sent = stream::iter(parts).buffered(at_once).map_ok(record).try_collect::<()>().await;
+        let etags = self.partial_upload.lock().take().map(|it| it.etags).unwrap_or_default();
+        let outcome = match sent {
+            Ok(()) => self.s3.finish_upload(key, &id, &etags, condition).await,
             Err(errno) => Err(errno),
         };
         if outcome.is_err() {

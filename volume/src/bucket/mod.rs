@@ -8,7 +8,7 @@
 //! Why this is safe:
 //!
 //! - **Nothing answered is lost.** Every change but a write is in the bucket before it is answered,
-//!   and so is a `Publish`. A `Sync` therefore has nothing to wait for.
+//!   and so is a `Publish`. A `Sync` therefore waits only for the change that is under way.
 //! - **No file mixes two writers' data.** An upload replaces a whole object. A handle reads only the
 //!   ETag that it opened, and gives `ESTALE` once that is gone.
 //! - **A restored guest writes nothing old over something new.** An inherited handle replaces only
@@ -17,6 +17,7 @@
 //!   names, from which the host builds each key and signs each request.
 
 mod blocks;
+mod changes;
 mod files;
 mod names;
 mod nodes;
@@ -33,14 +34,12 @@ use coppice_proto::Code;
 use coppice_proto::cluster::{CustomerBucket, SecretValue};
 use coppice_proto::volumes::{Usage, reply::Outcome, request::Operation};
 use coppice_storage::{Link, Tables};
-use futures::FutureExt;
-use futures::future::{BoxFuture, Shared};
 use parking_lot::Mutex;
-use tokio_util::task::AbortOnDropHandle;
 
 use crate::{Backend, Errno, MemoryAccount, MemoryPool, Origin, Pins, SavedSession, Stats};
 use blocks::Blocks;
-use files::SharedHandle;
+use changes::Unanswered;
+use files::{PartialUpload, SharedHandle};
 use nodes::Nodes;
 use s3::S3;
 use saved::{LastSave, Restored};
@@ -66,16 +65,7 @@ pub struct BucketConfig {
 /// One mount of a bucket. Dropping it drops whatever it has not published.
 pub struct BucketBackend {
     mount: Arc<Mount>,
-    /// The latest change, until its outcome has been returned.
-    unanswered: Mutex<Option<RunningChange>>,
-}
-
-/// A request to the bucket cannot be taken back. So a change runs in a task of its own, and if its
-/// call is dropped, the repeat of that call gets the same outcome.
-#[derive(Clone)]
-struct RunningChange {
-    call: Arc<(Operation, i64)>,
-    outcome: Shared<BoxFuture<'static, Result<Option<Outcome>>>>,
+    unanswered: Mutex<Option<Unanswered>>,
 }
 
 /// Take `handles` before `nodes`.
@@ -89,6 +79,7 @@ struct Mount {
     handles: Mutex<HashMap<u64, SharedHandle>>,
     /// By key.
     name_locks: Mutex<HashMap<String, Arc<tokio::sync::Mutex<()>>>>,
+    partial_upload: Mutex<Option<PartialUpload>>,
     last_save: Mutex<LastSave>,
 }
 
@@ -125,37 +116,15 @@ impl BucketBackend {
             nodes: nodes.into(),
             handles: handles.into(),
             name_locks: Mutex::default(),
+            partial_upload: Mutex::default(),
             last_save: Mutex::default(),
         };
-        Ok(Self { mount: Arc::new(mount), unanswered: Mutex::default() })
+        Ok(Self { mount: Arc::new(mount), unanswered: restored.change.map(Into::into).into() })
     }
 
     /// Takes the secret's new value, or `None` if it was deleted. The next request uses it.
     pub fn set_secret(&self, secret: Option<&SecretValue>) {
         self.mount.s3.transport.set_secret(secret);
-    }
-
-    async fn change(&self, operation: Operation, now: i64) -> Result<Option<Outcome>> {
-        let call = Arc::new((operation, now));
-        let outcome = match self.finish_unanswered().await {
-            Some((earlier, outcome)) if earlier == call => outcome,
-            _ => {
-                let (mount, own) = (self.mount.clone(), call.clone());
-                let task = tokio::spawn(async move { mount.perform(&own.0, own.1).await });
-                let outcome = AbortOnDropHandle::new(task).map(|it| it.unwrap_or(Err(Errno::EIO)));
-                let outcome = outcome.boxed().shared();
-                *self.unanswered.lock() = Some(RunningChange { call, outcome: outcome.clone() });
-                outcome.await
-            }
-        };
-        *self.unanswered.lock() = None;
-        outcome
-    }
-
-    /// Waits for a change whose call was dropped, and returns that call and its outcome.
-    async fn finish_unanswered(&self) -> Option<(Arc<(Operation, i64)>, Result<Option<Outcome>>)> {
-        let RunningChange { call, outcome } = self.unanswered.lock().clone()?;
-        Some((call, outcome.await))
     }
 }
 
@@ -163,15 +132,16 @@ impl BucketBackend {
 impl Backend for BucketBackend {
     async fn call(&self, operation: Operation, now: i64) -> Result<Option<Outcome>> {
         if operation.is_change() {
-            self.change(operation, now).await
-        } else {
-            self.mount.perform(&operation, now).await
+            return self.change(operation, now).await;
         }
+        if matches!(operation, Operation::Sync(_)) {
+            self.wait_for_change().await;
+        }
+        self.mount.perform(&operation, now).await
     }
 
     async fn save(&self) -> Result<SavedSession> {
-        self.finish_unanswered().await;
-        self.mount.save().await
+        self.mount.save(self.settle().await).await
     }
 
     async fn pins(&self) -> Pins {
@@ -184,6 +154,10 @@ impl Backend for BucketBackend {
 
     fn stall(&self) -> Option<String> {
         self.mount.s3.transport.failure().or_else(|| self.mount.staging.backend().stall())
+    }
+
+    fn publishes_slowly(&self) -> bool {
+        true
     }
 
     fn stats(&self) -> Stats {

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use coppice_storage::{Link, Tables, Value};
 use prost::Message;
 
-use super::{Mount, Result, files::Handle, nodes::Node};
+use super::{Mount, Result, changes::FinishedChange, files::Handle, nodes::Node};
 use crate::{Errno, Origin, SavedSession, UPLOAD_PREFIX};
 
 /// A key is one of these, and a number in eight bytes. The tree's own rows use lower ones, so that
@@ -16,6 +16,7 @@ use crate::{Errno, Origin, SavedSession, UPLOAD_PREFIX};
 const NODE_ROW: u8 = 0x81;
 const HANDLE_ROW: u8 = 0x82;
 const DRAFTS_ROW: u8 = 0x83;
+const CHANGE_ROW: u8 = 0x84;
 
 const RETRY_DELAY: Duration = Duration::from_millis(500);
 
@@ -31,7 +32,7 @@ pub(super) struct LastSave {
 }
 
 impl Mount {
-    pub(super) async fn save(&self) -> Result<SavedSession> {
+    pub(super) async fn save(&self, change: Option<FinishedChange>) -> Result<SavedSession> {
         let mut rows = Rows::new();
         let mut add = |kind: u8, number: u64, value: Value| {
             rows.insert([&[kind][..], &number.to_be_bytes()].concat().into(), Some(value));
@@ -39,6 +40,9 @@ impl Mount {
         let drafts = Link::from_image(&self.staging.backend().save().await?.handles);
         if let Some(drafts) = drafts.map_err(|_| Errno::EIO)? {
             add(DRAFTS_ROW, 0, drafts.into());
+        }
+        if let Some(change) = change {
+            add(CHANGE_ROW, 0, encode(&change));
         }
         let handles = self.handles.lock().clone();
         for (id, (_, handle)) in handles {
@@ -81,6 +85,7 @@ pub(super) struct Restored {
     pub nodes: HashMap<u64, Node>,
     pub handles: HashMap<u64, Handle>,
     pub staging: SavedSession,
+    pub change: Option<FinishedChange>,
 }
 
 impl Restored {
@@ -111,6 +116,7 @@ impl Restored {
                 self.handles.insert(number, handle);
             }
             DRAFTS_ROW => self.staging.handles = Link::to_image(value.link.as_ref()),
+            CHANGE_ROW => self.change = Some(FinishedChange::decode(value.bytes).ok()?),
             _ => return None,
         }
         Some(())

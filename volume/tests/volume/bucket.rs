@@ -30,6 +30,7 @@ async fn a_customers_bucket_is_a_volume() {
     nobody_sees_a_mixture_of_two_writers(&bucket("writers")).await;
     open_files_survive_a_snapshot_and_write_nothing_old_over_something_new(&bucket("saved")).await;
     an_outage_is_waited_out_and_a_dropped_change_happens_once(&bucket("outage")).await;
+    a_snapshot_keeps_a_finished_change_and_aborts_a_stuck_one(&bucket("stuck")).await;
     keys_and_address_rules_are_enforced_and_named(&bucket("access")).await;
 }
 
@@ -248,6 +249,25 @@ async fn an_outage_is_waited_out_and_a_dropped_change_happens_once(bucket: &Buck
     assert!(session.call(Operation::Create(create.clone()), 1).await.is_ok());
     assert_eq!(session.call(Operation::Create(create), 2).await, Err(Errno::EEXIST));
     assert_eq!(session.backend().stall(), None);
+}
+
+async fn a_snapshot_keeps_a_finished_change_and_aborts_a_stuck_one(bucket: &Bucket<'_>) {
+    let (mount, proxy) = (bucket.mount().await, bucket.server.proxy());
+    let create = |name: &'static str| {
+        let name = name.into();
+        Operation::Create(Create { parent: ROOT_INODE, name, mode: FILE, ..Create::default() })
+    };
+    assert!(mount.session().call(create("a"), 1).now_or_never().is_none());
+    let mount = bucket.restore(Some(&mount.save().await), Origin::Continued).await;
+    assert!(bucket.get("a").await.is_some());
+    assert!(mount.session().call(create("a"), 1).await.is_ok());
+
+    proxy.set(ProxyMode::Refuse);
+    assert!(mount.session().call(create("b"), 2).now_or_never().is_none());
+    until("a stall", async || Ok(mount.session().backend().stall().is_some())).await.unwrap();
+    mount.save().await;
+    proxy.set(ProxyMode::Forward);
+    assert!(mount.session().call(create("b"), 2).await.is_ok());
 }
 
 async fn keys_and_address_rules_are_enforced_and_named(bucket: &Bucket<'_>) {

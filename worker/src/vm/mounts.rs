@@ -265,7 +265,10 @@ async fn overdue(host: &Host, name: &str, limit: Duration) -> Error {
 /// Returns once the guest has failed the mount's requests, so that no later mount can get them.
 async fn end_mount(slot: &NetworkSlot, path: &str) -> Result<()> {
     let (mut stream, mut hello) = (connect(slot, VOLUME_PORT).await, BytesMut::new());
-    put_frame(&mut hello, &Hello { path: path.into(), origin: Origin::Ended.into() });
+    put_frame(
+        &mut hello,
+        &Hello { path: path.into(), origin: Origin::Ended.into(), ..Hello::default() },
+    );
     stream.write_all(&hello).await?;
     ensure!(stream.read(&mut [0]).await? == 0, "the guest did not end its mount at `{path}`");
     Ok(())

@@ -52,9 +52,16 @@ impl Filesystem {
 
     /// The kernel ignores what a release returns, so this is the last chance to fail a `close`.
     /// Publishing is likely to fail only for a file from before a restore or a lost session.
+    ///
+    /// A slow upload must end before its program does. An empty file is left to the release, since a
+    /// shell closes the file that it redirects to before anything is written.
     pub(super) async fn flush(&self, node: NodeId) -> Result<()> {
         if self.has_inherited_writes(node)? {
             self.sync(node).await?;
+        } else if self.link.publishes_slowly()
+            && self.with_file(node, |file| file.attributes.size > 0)?
+        {
+            self.publish_if_dirty(node).await?;
         }
         Ok(())
     }

@@ -138,7 +138,10 @@ impl Guest<'_> {
     pub fn replace_mount(&mut self, volume: &Host) {
         self.disconnect();
         let mut frame = BytesMut::new();
-        put_frame(&mut frame, &Hello { path: self.spec().path, origin: Origin::Ended.into() });
+        put_frame(
+            &mut frame,
+            &Hello { path: self.spec().path, origin: Origin::Ended.into(), ..Hello::default() },
+        );
         let mut stream = std::net::TcpStream::connect(self.address).unwrap();
         stream.write_all(&frame).unwrap();
         assert_eq!(stream.read(&mut [0]).unwrap(), 0);

@@ -27,8 +27,8 @@ use coppice_mesh::{Callee, Dialer, Link, Schedulers};
 use coppice_proto::{
     Code, Error,
     cluster::{
-        Assignment, AttachedMounts, Empty, MountConnection, PinnedObjects, PlacementName,
-        SavedMount, VolumeServerMeasures, VolumeServerSettings,
+        Assignment, AttachedMounts, Empty, MountConnection, MountStall, PinnedObjects,
+        PlacementName, SavedMount, VolumeServerMeasures, VolumeServerSettings,
         volume_pins_client::VolumePinsClient, volume_server_client::VolumeServerClient,
     },
     network::{IpNet, ProxyLogin},
@@ -270,8 +270,8 @@ impl VolumeServer {
     }
 
     /// Why the calls on one of a placement's mounts are waiting, if they are.
-    pub async fn stall(&self, name: &str) -> Option<String> {
-        promptly(self.control().await.ok()?.get_stall(placement(name))).await.ok()?.cause
+    pub async fn stall(&self, name: &str) -> Option<MountStall> {
+        promptly(self.control().await.ok()?.get_stall(placement(name))).await.ok()
     }
 
     /// Returns `None` if a server runs and does not answer.
