@@ -53,7 +53,8 @@ quota! {
 }
 
 quota! {
-    /// Makes a tenant, or replaces its quota and `checkpoint_s`. A limit that is null or left out is lifted.
+    /// Makes a tenant, or replaces its quota and `checkpoint_s`. A limit that is null is lifted, and
+    /// so is one that is left out, except `volume_bytes`.
     #[serde(deny_unknown_fields)]
     SetQuota {
         /// For its new sandboxes that give none. Null means never, and left out the cluster's default.
