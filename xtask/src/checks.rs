@@ -127,7 +127,10 @@ fn crate_tests(depth: Depth, minio: Option<PathBuf>) -> Result<()> {
     tools::packages(&[
         tools::BUILDAH,
         tools::CURL,
+        tools::GIT,
         tools::IP,
+        tools::PYTHON,
+        tools::RSYNC,
         tools::REGISTRY,
         tools::MICROSOCKS,
         tools::SQUID,

@@ -34,6 +34,7 @@ pub const PYTHON: Package = ("python3", "python3");
 pub const RCLONE: Package = ("rclone", "rclone");
 pub const REGISTRY: Package = ("docker-registry", "docker-registry");
 pub const RESTIC: Package = ("restic", "restic");
+pub const RSYNC: Package = ("rsync", "rsync");
 pub const SHELLCHECK: Package = ("shellcheck", "shellcheck");
 pub const SQUID: Package = ("/usr/sbin/squid", "squid");
 pub const SSH: Package = ("ssh", "openssh-client");

@@ -39,6 +39,23 @@ fn tar_keeps_content_modes_owners_times_and_links() {
 }
 
 #[test]
+fn rsync_mirrors_a_tree_and_then_finds_nothing_to_do() {
+    let host = Host::new();
+    let (writer, reader) = (host.guest(), host.guest());
+    let tree = writer.run(
+        "mkdir -p $OUTSIDE/tree/dir && cd $OUTSIDE/tree
+        head -c 1000000 /dev/urandom > dir/large && echo old > gone && echo text > owned
+        ln dir/large hard && ln -s owned soft && chown 1234:5678 owned && chmod 640 owned
+        rsync -aH . ../data/mirror
+        rm gone && echo more >> dir/large && rsync -aH --delete . ../data/mirror
+        echo longer text > owned && rsync -aH --inplace --no-whole-file . ../data/mirror
+        sync ../data && pwd",
+    );
+    let differences = format!("rsync -aHcni --delete {}/ mirror", tree.trim());
+    assert_eq!(reader.run(&differences), "");
+}
+
+#[test]
 fn sqlite_keeps_transactions_in_both_journal_modes() {
     let host = Host::new();
     let (writer, reader) = (host.guest(), host.guest());

@@ -8,7 +8,7 @@ use coppice_client::{
         VolumeMount,
     },
 };
-use coppice_tests::{Guest, ProxyMode, eventually, until};
+use coppice_tests::{Guest, ProxyMode, eventually, until, within};
 use nix::sys::signal::Signal;
 
 use super::{collection::collect_fully, pools, restarts::serves_again, standby, undo::saved_steps};
@@ -116,12 +116,12 @@ async fn clean_up(t: &TestEnv, volumes: &[&str]) -> Result<()> {
 }
 
 async fn open_files_carry_on_through_a_suspend_and_a_restart(t: &TestEnv) -> Result<()> {
-    let (api, volume) = (t.api(), new_volume(&t.api()).await?);
+    let volume = new_volume(&t.api()).await?;
     let guest = mounting(t, &volume).await?;
     let mut files = OpenFiles::new(&guest, &volume).await?;
     files.shell.run(&guest, "printf closed > closed").await?;
     guest.suspend().await?;
-    assert_eq!(stored(&api, &volume, "/closed").await?, "closed");
+    assert_eq!(stored(&t.api(), &volume, "/closed").await?, "closed");
     guest.resume().await?;
     files.check(&guest).await?;
 
@@ -131,7 +131,7 @@ async fn open_files_carry_on_through_a_suspend_and_a_restart(t: &TestEnv) -> Res
     files.check(&guest).await?;
 
     guest.write("/data/uploaded", b"by the API").await?;
-    assert_eq!(stored(&api, &volume, "/uploaded").await?, "by the API");
+    assert_eq!(stored(&t.api(), &volume, "/uploaded").await?, "by the API");
     clean_up(t, &[&volume]).await
 }
 
@@ -309,7 +309,7 @@ async fn a_sync_waits_out_an_outage_and_a_delete_does_not(t: &TestEnv) -> Result
         let snapshot = api.create_snapshot(&guest, &CreateSnapshot::default()).await;
         assert_refused(snapshot, Code::StoreUnavailable);
         doomed.sh("cd /data; printf lost > lost").await?;
-        api.delete_sandbox(&doomed).await?;
+        within(30, "the delete", api.delete_sandbox(&doomed)).await??;
         doomed.wait_released().await?;
         t.proxy().set(ProxyMode::Forward);
         Ok(())
