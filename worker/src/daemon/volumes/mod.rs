@@ -64,7 +64,10 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 /// Guests' changes wait for up to this long while an upgrade is tried.
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(20);
 const RETRY_INTERVAL: Duration = Duration::from_millis(50);
-const UPGRADE_INTERVAL: Duration = Duration::from_secs(120);
+/// A worker's first attempt often finds a mount that is still stalled by the last worker's absence,
+/// so the next comes soon. The delay then doubles.
+const FIRST_UPGRADE_DELAY: Duration = Duration::from_secs(1);
+const LONGEST_UPGRADE_DELAY: Duration = Duration::from_secs(120);
 
 static RESTARTS: Counter<1> = Counter::new(
     "coppice_worker_volume_server_restarts",
@@ -167,7 +170,7 @@ impl VolumeServer {
 
     /// Upgrades an adopted server, and sends a running one each change of the fleet's addresses.
     pub async fn supervise(&self) -> Infallible {
-        let mut fleet = self.fleet.clone();
+        let (mut fleet, mut delay) = (self.fleet.clone(), FIRST_UPGRADE_DELAY);
         loop {
             if let Some(server) = self.running().await {
                 let outcome = match self.supervisor.is_outdated(&server.process) {
@@ -175,10 +178,11 @@ impl VolumeServer {
                     false => self.get().await.map(drop),
                 };
                 if let Err(error) = outcome {
-                    tracing::error!("updating the volume server: {error:#}");
+                    tracing::warn!("updating the volume server: {error:#}");
                 }
             }
-            _ = timeout(UPGRADE_INTERVAL, fleet.changed()).await;
+            _ = timeout(delay, fleet.changed()).await;
+            delay = LONGEST_UPGRADE_DELAY.min(delay * 2);
         }
     }
 
