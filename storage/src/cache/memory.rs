@@ -41,6 +41,11 @@ impl<V: Clone + Send + 'static> MemoryCache<V> {
         Arc::new(Self { shards, shard_limit: limit / count, idle, sweeping: false.into() })
     }
 
+    /// The most that it holds.
+    pub fn limit(&self) -> u64 {
+        self.shard_limit * self.shards.len() as u64
+    }
+
     pub fn get(&self, key: &CacheKey) -> Option<V> {
         let mut shard = self.shard(key).lock();
         let entry = shard.entries.get_mut(key)?;

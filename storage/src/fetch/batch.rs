@@ -1,13 +1,17 @@
 //! Grouping frames into range requests.
 
 use crate::cache::CacheKey;
-use crate::chunk::{Cipher, FrameRef};
+use crate::chunk::{Cipher, Content, FrameRef};
+use crate::packer::CHUNK_LEN;
 use crate::{DataKey, Keyring, Result};
 
 /// The longest range request. A page fault may have to wait for the whole of one.
 const MAX_REQUEST_LEN: u64 = 1 << 20;
 /// The most frames in one request, which bounds its size after decompression.
 const MAX_REQUEST_FRAMES: usize = 32;
+/// No page fault waits for a blob, so one request may bring a whole chunk of full ones. A store
+/// spends much of its time on each request, whatever its length.
+const MAX_REQUEST_BLOBS: usize = 64;
 /// A gap between frames that is cheaper to fetch than to skip with another request.
 const MAX_GAP: u64 = 16 << 10;
 
@@ -43,10 +47,14 @@ impl Batch {
 
     fn admits(&self, next: &FrameRef) -> bool {
         let (first, last) = (&self.frames[0].1, &self.frames[self.frames.len() - 1].1);
+        let (max_len, max_frames) = match first.content {
+            Content::Blob => (u64::from(CHUNK_LEN), MAX_REQUEST_BLOBS),
+            _ => (MAX_REQUEST_LEN, MAX_REQUEST_FRAMES),
+        };
         next.shares_chunk_with(last)
             && (last.bytes().end..=last.bytes().end + MAX_GAP).contains(&next.bytes().start)
-            && next.bytes().end - first.bytes().start <= MAX_REQUEST_LEN
-            && self.frames.len() < MAX_REQUEST_FRAMES
+            && next.bytes().end - first.bytes().start <= max_len
+            && self.frames.len() < max_frames
     }
 
     pub fn filtered(&self, mut keep: impl FnMut(&CacheKey) -> bool) -> Self {

@@ -127,6 +127,11 @@ impl Fetcher {
         .0
     }
 
+    /// The most memory that decoded pages and blobs take.
+    pub fn data_cache_bytes(&self) -> u64 {
+        self.pages.limit()
+    }
+
     fn chunks(&self) -> &dyn ChunkRelay {
         self.relay.as_deref().unwrap_or(&self.bucket)
     }

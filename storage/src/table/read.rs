@@ -86,6 +86,11 @@ impl Tables {
         self.reader.prefetch(frames_of(blobs)).await
     }
 
+    /// How many bytes of blobs the store keeps in memory, for all its readers together.
+    pub fn cache_bytes(&self) -> u64 {
+        self.reader.fetcher.data_cache_bytes()
+    }
+
     /// Whether an earlier read or prefetch has left the blob in a cache.
     pub fn is_cached(&self, blob: &Link) -> bool {
         self.reader.is_cached(&blob.0)

@@ -14,8 +14,9 @@ const PREFETCHES_AT_ONCE: usize = 8;
 /// they arrive in any order.
 const NEAR_BYTES: u64 = 1 << 20;
 const MIN_RUN_BYTES: u64 = 128 << 10;
-/// This covers a store's latency at several hundred MiB a second, and fits the smallest cache.
-const MAX_AHEAD_BYTES: u64 = 12 << 20;
+/// The furthest that a run is read ahead is a quarter of the cache, within these bounds. The lower
+/// fits the smallest cache, and the upper keeps several whole chunks on their way.
+const AHEAD_BYTES: Range<u64> = 12 << 20..32 << 20;
 const NEIGHBOURS: usize = 128;
 const NEIGHBOUR_BYTES: u64 = 512 << 10;
 
@@ -46,7 +47,8 @@ impl Prefetcher {
             *run = SequentialReads::default();
         }
         (run.end, run.len) = (read.end, run.len + (read.end - read.start));
-        let window = run.len.saturating_mul(8).min(MAX_AHEAD_BYTES);
+        let furthest = (self.tables.cache_bytes() / 4).clamp(AHEAD_BYTES.start, AHEAD_BYTES.end);
+        let window = run.len.saturating_mul(8).min(furthest);
         let ahead = run.prefetched_until.max(read.end)..read.end + window;
         let is_due = ahead.start + window / 4 <= ahead.end && ahead.start < draft.size();
         if run.len >= MIN_RUN_BYTES && is_due {

@@ -16,6 +16,8 @@ use coppice_storage::{ChunkRelay, Damage, Error, ObjectName, Result};
 use tokio::sync::Semaphore;
 use tonic::Status;
 
+use crate::daemon::volumes::MESSAGE_BYTES;
+
 pub struct RelayedChunks {
     worker: VolumeChunksClient<Link>,
     /// Mounts take turns, since each asks for only a few at a time.
@@ -24,7 +26,8 @@ pub struct RelayedChunks {
 
 impl RelayedChunks {
     pub fn new(worker: Link, writes_at_once: usize) -> Self {
-        Self { worker: VolumeChunksClient::new(worker), writes: Semaphore::new(writes_at_once) }
+        let worker = VolumeChunksClient::new(worker).max_decoding_message_size(MESSAGE_BYTES);
+        Self { worker, writes: Semaphore::new(writes_at_once) }
     }
 }
 

@@ -111,7 +111,9 @@ impl ConfinedVolumeServer {
             tracing::warn!(%error, "volumes have no cache on disk");
         }
         let store = size_store(StoreConfig::new("the worker's store"));
-        let store = store.with_disk_caches(Path::new(CACHE_DIR), *cache_bytes);
+        let mut store = store.with_disk_caches(Path::new(CACHE_DIR), *cache_bytes);
+        // A request for a volume's data is up to four times as long as one for an image's.
+        store.prefetch_requests /= 4;
         daemon::raise_file_limit();
         daemon::drop_privileges(Some(UID)).context("giving up its privileges")?;
         seccomp::deny(DENIED_CALLS).context("filtering its system calls")?;

@@ -31,8 +31,8 @@ use tonic::{Request, Response, Status, service::Routes};
 
 use super::{MESSAGE_BYTES, RELAY_SOCKET, UID};
 
-/// Twice the longest read that the store makes.
-const READ_BYTES: u64 = 2 << 20;
+/// The longest read that the store makes is of a whole chunk.
+const READ_BYTES: u64 = 4 << 20;
 
 #[derive(Clone)]
 struct Relay {
