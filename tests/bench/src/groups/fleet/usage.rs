@@ -97,7 +97,7 @@ async fn restore_with(
 ) -> Result<UsageJournal> {
     fleet.api().take_backup().await?;
     let store = Store::open(StoreConfig::new(format!("file://{}/store", fleet.dir().display())))?;
-    let key = hex::FromHex::from_hex(fs::read(fleet.dir().join("cluster.key"))?)?;
+    let key = hex::FromHex::from_hex(fs::read(fleet.dir().join("cluster.key"))?.trim_ascii())?;
     let journal = UsageJournal::open(&store, &ClusterKey::from_bytes(key)).await?;
     journal.fill("default", sandboxes).await?;
 
