@@ -531,11 +531,14 @@ async fn a_log_opens_past_the_files_that_a_killed_start_left() {
 
 #[tokio::test]
 async fn a_log_that_is_damaged_far_from_its_end_is_refused() {
+    const SEGMENT_HEADER_BYTES: usize = 20;
     let dir = tempdir().unwrap();
     let mut log = open(dir.path(), sync_path).unwrap();
     log.save_vote(&Vote::new(1, MEMBER)).await.unwrap();
+    // One entry is longer than the rest, so that it can be found in the file.
+    let entry = |index| entry(index, if index == 500 { 1200 } else { 1000 });
     for first in (0..3000).step_by(100) {
-        log.blocking_append((first..first + 100).map(|index| entry(index, 1000))).await.unwrap();
+        log.blocking_append((first..first + 100).map(entry)).await.unwrap();
     }
     let checked =
         |dir: &TempDir| Log::open_verified(Arc::new(Sled::open(dir.path(), sync_path)?)).map(drop);
@@ -549,13 +552,26 @@ async fn a_log_that_is_damaged_far_from_its_end_is_refused() {
     let error = checked(&holed).unwrap_err().to_string();
     assert!(error.contains("entry 1500 is missing"), "{error}");
 
-    // Much of the file is superseded pages, so the damage covers a whole stretch of it.
-    let image = crash_image(dir.path());
-    let mut bytes = fs::read(image.path().join("log/db")).unwrap();
-    for segment in bytes.chunks_mut(512 << 10).take(3) {
-        segment[4096..].fill(0xa5);
-    }
-    fs::write(image.path().join("log/db"), bytes).unwrap();
-    let error = checked(&image).unwrap_err().to_string();
+    let overwritten = |is_chosen: fn(usize, &[u8]) -> bool| {
+        let image = crash_image(dir.path());
+        let mut bytes = fs::read(image.path().join("log/db")).unwrap();
+        for (number, segment) in bytes.chunks_mut(512 << 10).enumerate() {
+            if is_chosen(number, segment) {
+                segment[SEGMENT_HEADER_BYTES..].fill(0xa5);
+            }
+        }
+        fs::write(image.path().join("log/db"), bytes).unwrap();
+        image
+    };
+    let has_long_entry =
+        |_, segment: &[u8]| segment.split(|&byte| byte != b'x').any(|run| run.len() > 1100);
+    let error = checked(&overwritten(has_long_entry)).unwrap_err().to_string();
     assert!(error.contains("must not vote"), "{error}");
+
+    // sled may have moved every page out of these segments, and then nothing is lost.
+    let image = overwritten(|number, _| number < 3);
+    match Sled::open(image.path(), sync_path).and_then(|it| Log::open_verified(Arc::new(it))) {
+        Ok(mut log) => assert_eq!(log.try_get_log_entries(..).await.unwrap().len(), 3000),
+        Err(error) => assert!(error.to_string().contains("must not vote"), "{error}"),
+    }
 }
