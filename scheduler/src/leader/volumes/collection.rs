@@ -27,7 +27,10 @@ use tokio::{sync::mpsc::UnboundedReceiver, time::timeout};
 
 use super::{backups::VolumeBackups, tickets::Tickets};
 use crate::{
-    leader::context::Context,
+    leader::{
+        context::Context,
+        fleet::{Fleet, presence::Liveness},
+    },
     ledger::{Ledger, Roots},
     raft::now_ms,
     stored::worker::AdminState,
@@ -42,6 +45,7 @@ const COMMIT_MARGIN_MS: u64 = 60_000;
 
 pub struct VolumeCollection {
     cx: Arc<Context>,
+    fleet: Arc<Fleet>,
     tickets: Arc<Tickets>,
     backups: Arc<VolumeBackups>,
 }
@@ -81,10 +85,12 @@ fn is_of_volume(name: &ObjectName) -> bool {
 impl VolumeCollection {
     pub(super) fn new(
         cx: &Arc<Context>,
+        fleet: &Arc<Fleet>,
         tickets: &Arc<Tickets>,
         backups: &Arc<VolumeBackups>,
     ) -> Self {
-        Self { cx: cx.clone(), tickets: tickets.clone(), backups: backups.clone() }
+        let (fleet, tickets, backups) = (fleet.clone(), tickets.clone(), backups.clone());
+        Self { cx: cx.clone(), fleet, tickets, backups }
     }
 
     /// Takes steps 1 and 2. No worker is asked if none of the `listed` objects is a volume's.
@@ -142,6 +148,10 @@ impl VolumeCollection {
     }
 
     async fn ask(&self, worker: &WorkerInfo) -> Result<PinnedObjects> {
+        // Every round would wait out its timeout, and backups and verification wait for a round.
+        if self.fleet.presence.liveness(&worker.name) == Liveness::Unreachable {
+            return Err(Code::WorkerUnreachable.because("it has lost touch with the scheduler"));
+        }
         let mut client = VolumePinsClient::new(self.cx.link(worker)?);
         let mut pages = client.list_volume_pins(Empty {}).await?.into_inner();
         let (mut all, mut bytes) = (PinnedObjects::default(), 0);

@@ -66,7 +66,7 @@ impl Volumes {
     pub fn new(cx: &Arc<Context>, fleet: &Arc<Fleet>, proposer: &Arc<Proposer>) -> Self {
         let (heads, tickets) = (Arc::new(HeadPolls::new(cx)), Arc::new(Tickets::new(cx, fleet)));
         let backups = Arc::new(VolumeBackups::new(cx));
-        let collection = Arc::new(VolumeCollection::new(cx, &tickets, &backups));
+        let collection = Arc::new(VolumeCollection::new(cx, fleet, &tickets, &backups));
         let commits = Commits::new(cx, proposer, &heads, &tickets, &backups);
         Self {
             cx: cx.clone(),
