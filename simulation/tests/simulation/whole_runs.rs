@@ -43,8 +43,9 @@ fn a_fence_that_does_not_kill_is_caught() {
 
 #[test]
 fn an_acknowledgement_before_the_sync_is_caught() {
-    // Raft's own assertions may see the loss before a user does.
-    let (passed, output) = simulate("--seeds 99 --plant early-acknowledgement");
+    // Raft's own assertions may see the loss before a user does. A lost entry can break other
+    // promises too, so the campaign goes on past its first failure.
+    let (passed, output) = simulate("--seeds 24 --keep-going --plant early-acknowledgement");
     let verdicts = ["what is acknowledged is durable", "no node panics"];
     let is_caught = verdicts.iter().any(|it| output.contains(&format!("it broke \"{it}\"")));
     assert!(!passed && is_caught, "{output}");
