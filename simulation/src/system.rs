@@ -1,16 +1,18 @@
 //! The clocks and the randomness that a run sees.
 //!
-//! This program defines libc's `clock_gettime` and `getrandom` itself. So the standard library,
-//! `rand`, ring, openraft and Coppice all get simulated answers, and none needs a seam for it.
-//! Until [`install`], both go to the kernel.
+//! This program defines libc's `clock_gettime`, `getrandom` and `syscall` itself. So the standard
+//! library, `rand`, ring, openraft and Coppice all get simulated answers, and none needs a seam for
+//! it. Until [`install`], all three go to the kernel.
 
 use std::{
+    arch::asm,
     cell::Cell,
     sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     time::Duration,
 };
 
-use libc::{c_int, c_uint, c_void, clockid_t, timespec};
+use libc::{c_int, c_long, c_uint, c_void, clockid_t, timespec};
+use nix::errno::Errno;
 
 /// 2030-01-01, by a clock that is right at the start of a run.
 pub const FIRST_DATE: Duration = Duration::from_secs(1_893_456_000);
@@ -88,14 +90,50 @@ unsafe extern "C" fn clock_gettime(clock: clockid_t, time: *mut timespec) -> c_i
 /// `buffer` must be valid for `len` bytes of writes.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn getrandom(buffer: *mut c_void, len: usize, flags: c_uint) -> isize {
-    if !SIMULATED.load(Relaxed) {
-        // SAFETY: The system call asks of `buffer` what this function does.
-        let outcome = unsafe { libc::syscall(libc::SYS_getrandom, buffer, len, flags) };
-        return outcome.try_into().unwrap_or(-1);
+    // SAFETY: The system call asks of `buffer` what this function does.
+    unsafe { libc::syscall(libc::SYS_getrandom, buffer, len, flags) }.try_into().unwrap_or(-1)
+}
+
+/// ring asks for its random bytes this way. libc's function is variadic, but x86-64 passes its
+/// arguments as it does these, and the kernel ignores those that a call does not have.
+///
+/// # Safety
+///
+/// The arguments must be what the system call requires.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn syscall(
+    number: c_long,
+    first: *mut u8,
+    second: usize,
+    third: usize,
+    fourth: usize,
+    fifth: usize,
+    sixth: usize,
+) -> c_long {
+    if number == libc::SYS_getrandom && SIMULATED.load(Relaxed) {
+        for index in 0..second {
+            // SAFETY: That call takes a buffer and its length.
+            unsafe { first.add(index).write(random_word().to_le_bytes()[0]) };
+        }
+        return second.try_into().unwrap_or(-1);
     }
-    for index in 0..len {
-        // SAFETY: The index is within the `len` bytes that the caller promises.
-        unsafe { buffer.cast::<u8>().add(index).write(random_word().to_le_bytes()[0]) };
+    let outcome: c_long;
+    // SAFETY: These are the registers of the kernel's convention, and the caller vouches for them.
+    unsafe {
+        asm!(
+            "syscall",
+            inlateout("rax") number => outcome,
+            in("rdi") first, in("rsi") second, in("rdx") third,
+            in("r10") fourth, in("r8") fifth, in("r9") sixth,
+            lateout("rcx") _, lateout("r11") _,
+            options(nostack),
+        );
     }
-    len.cast_signed()
+    match c_int::try_from(outcome) {
+        Ok(negated @ -4095..0) => {
+            Errno::set_raw(-negated);
+            -1
+        }
+        _ => outcome,
+    }
 }

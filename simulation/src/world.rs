@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use coppice_mesh::Role;
+use coppice_storage::ClusterKey;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
@@ -49,6 +50,8 @@ struct Running {
 /// Returns if every check has passed.
 pub fn run() {
     let mut world = World { env: Arc::new(Environment::new()), machines: BTreeMap::new() };
+    // Keys come from ring, and would otherwise show in the history only as the odd object's size.
+    note!("a sealed value is {:02x?}", ClusterKey::generate().seal("", &[]));
     FOUNDERS.iter().for_each(|name| world.add(name, Role::Scheduler));
     WORKERS.iter().for_each(|name| world.add(name, Role::Worker));
     world.add(GATEWAY, Role::Gateway);
