@@ -59,7 +59,9 @@ impl UsageMeter {
 
         let mut sum = Sum::new(query.clone());
         let add_open = move || {
-            open.for_each(|(tenant, at_ms, record)| sum.add(tenant.as_bytes(), at_ms, &record));
+            open.for_each(|(tenant, at_ms, record)| {
+                sum.add(tenant.as_bytes(), at_ms, &(&record).into())
+            });
             sum
         };
         let sum = spawn_blocking(add_open).await;

@@ -125,11 +125,6 @@ impl UsageRecord {
     pub fn join_labels(labels: &BTreeMap<String, String>) -> String {
         labels.iter().flat_map(|(name, value)| [name.as_str(), "=", value, "\0"]).collect()
     }
-
-    pub fn label(&self, name: &str) -> Option<&str> {
-        let mut labels = self.labels.split('\0');
-        labels.find_map(|label| label.strip_prefix(name)?.strip_prefix('='))
-    }
 }
 
 /// What the usage journal holds beyond a backup, as far as that backup's ledger needs to know.

@@ -12,11 +12,12 @@ use coppice_proto::{
     cluster::{UsageItem, UsagePage, UsageRequest, template_name},
     limits::USAGE_PAGE_ITEMS,
 };
+use foldhash::fast::RandomState;
 
-use super::decode_into;
+use super::{malformed, view::UsageView};
 use crate::{
     ledger::{DAY_MS, HOUR_MS},
-    stored::{JournalRecord, UsageRecord},
+    stored::JournalRecord,
 };
 
 /// A little over 13 months.
@@ -111,8 +112,8 @@ impl Query {
 }
 
 /// A record's field is empty if it has no such thing.
-fn known(field: &str) -> Option<&[u8]> {
-    (!field.is_empty()).then_some(field.as_bytes())
+fn known(field: &[u8]) -> Option<&[u8]> {
+    (!field.is_empty()).then_some(field)
 }
 
 fn start_of_month(unix_ms: u64) -> u64 {
@@ -143,7 +144,7 @@ impl Totals {
 
 pub struct Sum {
     query: Query,
-    groups: HashMap<GroupKey, Totals>,
+    groups: HashMap<GroupKey, Totals, RandomState>,
     /// The length of all the keys in `groups`.
     key_bytes: usize,
     /// The first group that did not fit.
@@ -154,27 +155,27 @@ pub struct Sum {
 
 impl Sum {
     pub fn new(query: Query) -> Self {
-        Self { query, groups: HashMap::new(), key_bytes: 0, overflow: None, key: Vec::new() }
+        Self { query, groups: HashMap::default(), key_bytes: 0, overflow: None, key: Vec::new() }
     }
 
     pub fn of(query: Query, records: impl Iterator<Item = Result<JournalRecord>>) -> Result<Self> {
-        let (mut sum, mut usage) = (Self::new(query), UsageRecord::default());
+        let mut sum = Self::new(query);
         for record in records {
             let record = record?;
-            decode_into(&mut usage, &record)?;
+            let usage = UsageView::decode(&record.body).ok_or_else(|| malformed(&record))?;
             sum.add(&record.tenant, record.at_ms, &usage);
         }
         Ok(sum)
     }
 
     /// Adds as much of a record as lies within the query's range.
-    pub fn add(&mut self, tenant: &[u8], at_ms: u64, record: &UsageRecord) {
+    pub fn add(&mut self, tenant: &[u8], at_ms: u64, record: &UsageView) {
         let Range { start, end } = self.query.time_ms;
         let Some(reserved_ms) = record.reserved_ms else {
             let measured = Totals {
-                cpu_us: record.cpu_us().into(),
-                egress_bytes: record.egress_bytes().into(),
-                uploaded_bytes: record.uploaded_bytes().into(),
+                cpu_us: record.cpu_us.into(),
+                egress_bytes: record.egress_bytes.into(),
+                uploaded_bytes: record.uploaded_bytes.into(),
                 ..Totals::default()
             };
             if (start..end).contains(&at_ms) {
@@ -188,8 +189,8 @@ impl Sum {
             let to_ms = period_end.map_or(until_ms, |end| end.min(until_ms));
             let length_ms = u128::from(to_ms - from_ms);
             let reserved = Totals {
-                vcpu_ms: length_ms * u128::from(record.vcpus()),
-                memory_mib_ms: length_ms * u128::from(record.memory_mib()),
+                vcpu_ms: length_ms * u128::from(record.vcpus),
+                memory_mib_ms: length_ms * u128::from(record.memory_mib),
                 ..Totals::default()
             };
             self.add_at(tenant, from_ms, record, reserved);
@@ -197,14 +198,16 @@ impl Sum {
         }
     }
 
-    fn add_at(&mut self, tenant: &[u8], at_ms: u64, record: &UsageRecord, totals: Totals) {
+    fn add_at(&mut self, tenant: &[u8], at_ms: u64, record: &UsageView, totals: Totals) {
         let period = self.query.period_ms().map(|period| (at_ms - at_ms % period).to_be_bytes());
         let group = match &self.query.by {
-            UsageGrouping::Key => known(&record.key),
-            UsageGrouping::Template => known(template_name(&record.template)),
-            UsageGrouping::Sandbox => known(&record.sandbox),
+            UsageGrouping::Key => known(record.key),
+            UsageGrouping::Template => {
+                known(template_name(str::from_utf8(record.template).unwrap_or_default()).as_bytes())
+            }
+            UsageGrouping::Sandbox => known(record.sandbox),
             UsageGrouping::Tenant => Some(tenant),
-            UsageGrouping::Label(name) => record.label(name).map(str::as_bytes),
+            UsageGrouping::Label(name) => record.label(name),
             _ => period.as_ref().map(<[u8; 8]>::as_slice),
         };
         let mut key = std::mem::take(&mut self.key);
@@ -220,11 +223,11 @@ impl Sum {
     }
 
     fn add_to(&mut self, key: &GroupKey, totals: Totals) {
-        if *key < self.query.first || self.overflow.as_ref().is_some_and(|first| key >= first) {
-            return;
-        }
         if let Some(sum) = self.groups.get_mut(key) {
             return sum.add(totals);
+        }
+        if *key < self.query.first || self.overflow.as_ref().is_some_and(|first| key >= first) {
+            return;
         }
         self.groups.insert(key.clone(), totals);
         self.key_bytes += key.len();
@@ -280,6 +283,7 @@ mod tests {
     use rand::{RngExt, SeedableRng, rngs::StdRng};
 
     use super::*;
+    use crate::stored::UsageRecord;
 
     fn request(by: &str, time_ms: Range<u64>) -> UsageRequest {
         let (from_unix_ms, to_unix_ms) = (Some(time_ms.start), Some(time_ms.end));
@@ -293,7 +297,7 @@ mod tests {
 
     fn sum(request: UsageRequest, records: &[(u64, UsageRecord)]) -> Sum {
         let mut sum = Sum::new(Query::new(request, 0).unwrap());
-        records.iter().for_each(|(at_ms, record)| sum.add(b"acme", *at_ms, record));
+        records.iter().for_each(|(at_ms, record)| sum.add(b"acme", *at_ms, &record.into()));
         sum
     }
 

@@ -21,7 +21,7 @@ impl Harness {
         let records = self.journal().into_iter().chain(bucket.iter().cloned());
         let mut sum = Sum::of(Query::new(request, 0).unwrap(), records.map(Ok)).unwrap();
         for (tenant, at_ms, record) in self.ledger.open_usage(None, self.now_ms) {
-            sum.add(tenant.as_bytes(), at_ms, &record);
+            sum.add(tenant.as_bytes(), at_ms, &(&record).into());
         }
         sum.into_page().items
     }
