@@ -25,7 +25,7 @@ pub struct Tick(u64);
 
 /// A file as the host described it.
 #[derive(Clone, Copy)]
-pub struct Described {
+pub struct AttributeReply {
     pub attributes: Attributes,
     pub asked_at: Tick,
 }
@@ -74,7 +74,7 @@ pub struct OpenFile {
 
 /// What became of a handle that the host opened for a node.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Opening {
+pub enum OpenOutcome {
     /// The node now uses the handle.
     Adopted,
     /// The node was already open, and keeps the handle that it had.
@@ -119,7 +119,7 @@ impl Nodes {
     }
 
     /// Counts a lookup of the node that stands for this version of the file.
-    pub fn enter(&mut self, parent: u64, described: &Described) -> Entry {
+    pub fn enter(&mut self, parent: u64, described: &AttributeReply) -> Entry {
         let inode = described.attributes.inode;
         let fits = |id: &NodeId| self.nodes[id].can_stand_for(described);
         let id = self.current(inode).filter(fits).unwrap_or_else(|| {
@@ -134,7 +134,7 @@ impl Nodes {
     }
 
     /// Takes in what the host says of a node's inode, and returns what to tell the kernel.
-    pub fn update(&mut self, id: NodeId, described: &Described) -> Result<Attributes> {
+    pub fn update(&mut self, id: NodeId, described: &AttributeReply) -> Result<Attributes> {
         let now = self.clock;
         Ok(self.get(id)?.update(described, now))
     }
@@ -170,17 +170,17 @@ impl Nodes {
         &mut self,
         id: NodeId,
         handle: u64,
-        described: &Described,
+        described: &AttributeReply,
         generation: u64,
         writes: bool,
-    ) -> Opening {
-        let Ok(node) = self.get(id) else { return Opening::Stale };
+    ) -> OpenOutcome {
+        let Ok(node) = self.get(id) else { return OpenOutcome::Stale };
         let attributes = described.attributes;
         let opening = match node.file {
-            Some(_) if node.can_stand_for(described) => Opening::Joined,
-            None if attributes.version == node.version => Opening::Adopted,
-            None if described.asked_at < node.version_as_of => return Opening::Overtaken,
-            _ => return Opening::Stale,
+            Some(_) if node.can_stand_for(described) => OpenOutcome::Joined,
+            None if attributes.version == node.version => OpenOutcome::Adopted,
+            None if described.asked_at < node.version_as_of => return OpenOutcome::Overtaken,
+            _ => return OpenOutcome::Stale,
         };
         let is_cache_valid = node.cached_version == Some(node.version) || attributes.size == 0;
         node.file.get_or_insert_with(|| {
@@ -228,7 +228,7 @@ impl Nodes {
 }
 
 impl Node {
-    fn update(&mut self, described: &Described, now: Tick) -> Attributes {
+    fn update(&mut self, described: &AttributeReply, now: Tick) -> Attributes {
         let (found, reported_at) = (described.attributes, replace(&mut self.reported_at, now));
         let Some(file) = &mut self.file else {
             if described.asked_at > self.version_as_of && described.asked_at > reported_at {
@@ -245,7 +245,7 @@ impl Node {
         file.attributes
     }
 
-    fn can_stand_for(&self, described: &Described) -> bool {
+    fn can_stand_for(&self, described: &AttributeReply) -> bool {
         let version = described.attributes.version;
         let is_known = version == self.version || described.asked_at < self.version_as_of;
         is_known
@@ -269,16 +269,16 @@ impl OpenFile {
 mod tests {
     use super::*;
 
-    fn describe(nodes: &mut Nodes, version: u64) -> Described {
+    fn describe(nodes: &mut Nodes, version: u64) -> AttributeReply {
         let attributes = Attributes { inode: 7, version, size: version, ..Attributes::default() };
-        Described { attributes, asked_at: nodes.tick() }
+        AttributeReply { attributes, asked_at: nodes.tick() }
     }
 
     fn open_version_1() -> (Nodes, NodeId) {
         let mut nodes = Nodes::new();
         let described = describe(&mut nodes, 1);
         let id = nodes.enter(ROOT_INODE, &described).node;
-        assert_eq!(nodes.open(id, 1, &described, 0, true), Opening::Adopted);
+        assert_eq!(nodes.open(id, 1, &described, 0, true), OpenOutcome::Adopted);
         (nodes, id)
     }
 
@@ -296,7 +296,7 @@ mod tests {
         let entry = nodes.enter(ROOT_INODE, &late);
         assert_eq!((entry.node, entry.attributes.size), (id, 2));
         assert_eq!(nodes.close(id, true), Some(1));
-        assert_eq!(nodes.open(id, 2, &late, 0, true), Opening::Overtaken);
+        assert_eq!(nodes.open(id, 2, &late, 0, true), OpenOutcome::Overtaken);
     }
 
     #[test]
@@ -306,7 +306,7 @@ mod tests {
         let (first, overlapping) = (describe(&mut nodes, 1), describe(&mut nodes, 9));
         assert_eq!(nodes.enter(ROOT_INODE, &first).node, id);
         nodes.update(id, &overlapping).unwrap();
-        assert_eq!(nodes.open(id, 2, &overlapping, 0, true), Opening::Stale);
+        assert_eq!(nodes.open(id, 2, &overlapping, 0, true), OpenOutcome::Stale);
         assert_ne!(nodes.enter(ROOT_INODE, &overlapping).node, id);
     }
 
@@ -314,7 +314,7 @@ mod tests {
     fn another_writers_version_gets_a_node_of_its_own_and_both_are_freed() {
         let (mut nodes, old) = open_version_1();
         let described = describe(&mut nodes, 9);
-        assert_eq!(nodes.open(old, 2, &described, 0, false), Opening::Stale);
+        assert_eq!(nodes.open(old, 2, &described, 0, false), OpenOutcome::Stale);
         let new = nodes.enter(ROOT_INODE, &described).node;
         assert_ne!(new, old);
         assert_eq!(nodes.update(old, &described).unwrap().size, 1);

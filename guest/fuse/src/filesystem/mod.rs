@@ -20,7 +20,7 @@ use crate::{
     directory::OpenDirectory,
     kernel::{Device, Entry, NodeId, Operation, Reply},
     link::Link,
-    nodes::{Described, Nodes},
+    nodes::{AttributeReply, Nodes},
     now,
 };
 
@@ -135,12 +135,15 @@ impl Filesystem {
     }
 
     /// Awaits a request for attributes, and notes when it began.
-    async fn describe(&self, call: impl Future<Output = Result<Attributes>>) -> Result<Described> {
+    async fn describe(
+        &self,
+        call: impl Future<Output = Result<Attributes>>,
+    ) -> Result<AttributeReply> {
         let asked_at = self.nodes.lock().tick();
-        Ok(Described { attributes: call.await?, asked_at })
+        Ok(AttributeReply { attributes: call.await?, asked_at })
     }
 
-    async fn find(&self, parent: u64, name: &Bytes) -> Result<Described> {
+    async fn find(&self, parent: u64, name: &Bytes) -> Result<AttributeReply> {
         self.describe(self.link.call(Call::Lookup(Lookup { parent, name: name.clone() }))).await
     }
 
@@ -193,15 +196,28 @@ impl Filesystem {
         let change = Call::SetAttributes(SetAttributes { inode: self.inode(node)?, ..others });
         // The lock is held until the open file has the new time, or a publication could undo it.
         let mut guard = self.link.lock_changes().await;
+        if let Some(attributes) = self.set_unpublished_time(node, &others) {
+            return Ok(attributes);
+        }
         let described = self.describe(guard.change(change)).await;
         self.update(node, described, &others)
+    }
+
+    /// Sets the modification time of a file with unpublished writes, if that is all that `set` asks.
+    /// The publication carries it, so an archive is unpacked with one request fewer for each file.
+    fn set_unpublished_time(&self, node: NodeId, set: &SetAttributes) -> Option<Attributes> {
+        let only_time = SetAttributes { modified: Some(set.modified?), ..SetAttributes::default() };
+        let mut nodes = self.nodes.lock();
+        let file = nodes.file(node).ok().filter(|file| file.is_dirty && *set == only_time)?;
+        file.attributes = apply(set, file.attributes);
+        Some(file.attributes)
     }
 
     /// Returns a node's attributes, given the host's answer to a request that set some or none.
     fn update(
         &self,
         node: NodeId,
-        described: Result<Described>,
+        described: Result<AttributeReply>,
         set: &SetAttributes,
     ) -> Result<Attributes> {
         let mut nodes = self.nodes.lock();

@@ -16,7 +16,7 @@ use super::Filesystem;
 use crate::{
     Result,
     kernel::{NodeId, Reply},
-    nodes::{Described, Opening},
+    nodes::{AttributeReply, OpenOutcome},
 };
 
 /// A retry may never reach the filesystem, as when the caller may not read the new file.
@@ -35,7 +35,7 @@ pub struct Retry {
 #[derive(Clone, Copy)]
 pub struct Handle {
     id: u64,
-    file: Described,
+    file: AttributeReply,
 }
 
 impl Filesystem {
@@ -78,14 +78,14 @@ impl Filesystem {
             };
             let generation = self.link.generation();
             let opening = self.nodes.lock().open(node, handle.id, &handle.file, generation, writes);
-            if opening != Opening::Adopted {
+            if opening != OpenOutcome::Adopted {
                 self.close_handle(handle.id).await;
             }
             match opening {
-                Opening::Adopted => return Ok(()),
-                Opening::Joined => return self.leave_if_lost(node, writes).await,
-                Opening::Stale => return Err(Errno::ESTALE),
-                Opening::Overtaken => {}
+                OpenOutcome::Adopted => return Ok(()),
+                OpenOutcome::Joined => return self.leave_if_lost(node, writes).await,
+                OpenOutcome::Stale => return Err(Errno::ESTALE),
+                OpenOutcome::Overtaken => {}
             }
         }
     }
@@ -141,7 +141,7 @@ impl Filesystem {
         parent: u64,
         name: &Bytes,
         thread: u32,
-    ) -> Result<Described> {
+    ) -> Result<AttributeReply> {
         let opened = self.find_and_open(parent, name).await;
         let unused = {
             let mut retries = self.retries.lock();
@@ -161,7 +161,7 @@ impl Filesystem {
         &self,
         parent: u64,
         name: &Bytes,
-    ) -> Result<(Described, Option<Handle>)> {
+    ) -> Result<(AttributeReply, Option<Handle>)> {
         for _ in 0..LOOKUP_ATTEMPTS {
             let found = self.find(parent, name).await?;
             if found.attributes.mode & libc::S_IFMT != libc::S_IFREG {

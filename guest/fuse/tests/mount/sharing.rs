@@ -3,6 +3,7 @@
 use std::{
     fs::{self, File},
     os::unix::fs::{FileExt, MetadataExt},
+    time::{Duration, UNIX_EPOCH},
 };
 
 use crate::harness::{Host, uncached, until};
@@ -32,6 +33,18 @@ fn a_closed_file_arrives_unasked_and_an_open_one_does_not() {
     writer.run("printf closed > closed");
     until("the file arrives", || fs::read(reader.path("closed")).is_ok_and(|it| it == b"closed"));
     assert_eq!((writer.read("open"), reader.read("open")), ("half".into(), "old".into()));
+}
+
+#[test]
+fn a_time_that_is_set_on_an_open_file_arrives_with_its_content() {
+    let host = Host::new();
+    let (writer, reader) = (host.guest(), host.guest());
+    let file = writer.open("file");
+    file.write_all_at(b"whole", 0).unwrap();
+    file.set_modified(UNIX_EPOCH + Duration::from_secs(1000)).unwrap();
+    assert_eq!(writer.run("chmod 600 file; stat -c %Y file").trim(), "1000");
+    file.sync_all().unwrap();
+    assert_eq!(reader.run("stat -c '%Y %s %a' file").trim(), "1000 5 600");
 }
 
 #[test]
