@@ -38,7 +38,7 @@ pub struct Launch {
 
 impl Launch {
     pub fn prepare(request: &RunRequest) -> Result<Self> {
-        let Located { user, cwd, argv, program } = Located::find(request)?;
+        let ResolvedCommand { user, cwd, argv, program } = ResolvedCommand::find(request)?;
         let template = &defaults::current().env;
         let env = environment(request, template, &user)?;
         image_setup::before_command(&user, &env, &cwd);
@@ -93,14 +93,14 @@ impl Launch {
 }
 
 /// What a request's names lead to.
-struct Located<'a> {
+struct ResolvedCommand<'a> {
     user: User,
     cwd: PathBuf,
     argv: Vec<&'a str>,
     program: PathBuf,
 }
 
-impl<'a> Located<'a> {
+impl<'a> ResolvedCommand<'a> {
     fn find(request: &'a RunRequest) -> Result<Self> {
         let user = User::find(&request.user)?;
         let cwd = match request.cwd.as_str() {
@@ -127,7 +127,7 @@ impl<'a> Located<'a> {
 /// lets another thread do the waiting if they are on a volume whose bucket is slow or away.
 pub fn prefetch(request: &RunRequest) {
     // The start itself reports any error.
-    if let Ok(Located { cwd, program, .. }) = Located::find(request) {
+    if let Ok(ResolvedCommand { cwd, program, .. }) = ResolvedCommand::find(request) {
         _ = cwd.metadata();
         _ = open_regular(&cwd.join(program)).and_then(|mut program| program.read(&mut [0]));
     }

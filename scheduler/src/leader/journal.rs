@@ -86,14 +86,14 @@ impl Default for Selection {
 
 /// A run of records that is read at once. The parts of one plan do not overlap.
 #[derive(Clone)]
-pub struct Part {
+pub struct JournalBatch {
     pub positions: RangeInclusive<Position>,
     segment: Segment,
     /// Set if the segment has not been written yet.
     outbox: Option<Arc<Outbox>>,
 }
 
-/// The selected records of one [`Part`], in order.
+/// The selected records of one [`JournalBatch`], in order.
 pub type Records<'a> = &'a mut dyn Iterator<Item = Result<JournalRecord>>;
 
 pub struct Journal {
@@ -255,7 +255,7 @@ impl Journal {
         &self,
         snapshot: JournalSnapshot,
         selection: &Selection,
-    ) -> Result<Vec<Part>> {
+    ) -> Result<Vec<JournalBatch>> {
         let JournalSnapshot { outbox, end } = snapshot;
         let (mut next, end) = (*selection.positions.start(), end.min(*selection.positions.end()));
         let is_selected = |it: &Segment| {
@@ -279,7 +279,7 @@ impl Journal {
         let unseen = sources.into_iter().filter_map(|(segment, outbox)| {
             let positions = next.max(segment.first)..=end.min(segment.last);
             next = next.max(segment.last.next());
-            (!positions.is_empty()).then_some(Part { positions, segment, outbox })
+            (!positions.is_empty()).then_some(JournalBatch { positions, segment, outbox })
         });
         Ok(unseen.collect())
     }
@@ -287,7 +287,7 @@ impl Journal {
     /// Calls `fold` on a part's selected records, off the runtime's threads.
     pub async fn read<T: Send + 'static>(
         &self,
-        Part { positions, segment, outbox }: Part,
+        JournalBatch { positions, segment, outbox }: JournalBatch,
         Selection { tenant, time_ms, .. }: Selection,
         fold: impl FnOnce(Records) -> Result<T> + Send + 'static,
     ) -> Result<T> {

@@ -24,7 +24,7 @@ const PATIENCE: Duration = Duration::from_secs(10);
 
 /// A change whose outcome has not been returned yet.
 #[derive(Clone)]
-pub(super) struct Unanswered {
+pub(super) struct PendingChange {
     call: Request,
     /// Gives `None` if the task was aborted.
     outcome: Shared<BoxFuture<'static, Option<Result<Option<Outcome>>>>>,
@@ -40,7 +40,7 @@ pub(super) struct FinishedChange {
     reply: Reply,
 }
 
-impl From<FinishedChange> for Unanswered {
+impl From<FinishedChange> for PendingChange {
     fn from(FinishedChange { call, reply }: FinishedChange) -> Self {
         Self { call, outcome: ready(Some(Ok(reply.outcome))).boxed().shared(), task: None }
     }
@@ -61,7 +61,7 @@ impl BucketBackend {
             let running = tokio::spawn(async move { mount.perform(&operation, now).await });
             let task = Some(running.abort_handle());
             let outcome = AbortOnDropHandle::new(running).map(Result::ok).boxed().shared();
-            *self.unanswered.lock() = Some(Unanswered { call, outcome: outcome.clone(), task });
+            *self.unanswered.lock() = Some(PendingChange { call, outcome: outcome.clone(), task });
             outcome.await
         };
         *self.unanswered.lock() = None;
@@ -75,7 +75,7 @@ impl BucketBackend {
 
     /// Returns once no change is running, with the unanswered one if that succeeded.
     pub(super) async fn settle(&self) -> Option<FinishedChange> {
-        let Unanswered { call, outcome, task } = self.unanswered.lock().clone()?;
+        let PendingChange { call, outcome, task } = self.unanswered.lock().clone()?;
         let is_resumable = self.mount.partial_upload.lock().is_some();
         if !is_resumable && self.mount.s3.transport.failure().is_none() {
             _ = timeout(PATIENCE, outcome.clone()).await;

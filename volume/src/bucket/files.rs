@@ -14,7 +14,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use prost::Message;
 use tokio::sync::{OwnedRwLockWriteGuard, RwLock};
 
-use super::s3::{Condition, Object};
+use super::s3::{Object, WritePrecondition};
 use super::{Mount, Result};
 use crate::validate::require;
 use crate::{Errno, limits, to_usize};
@@ -121,12 +121,12 @@ impl Mount {
         require(handle.size <= limits::BUCKET_DRAFT_BYTES, Errno::EFBIG)?;
         // A file that has lost its name keeps its writes to itself.
         let Ok(at) = self.lock_inode(handle.inode).await else { return Ok(()) };
-        let mut condition = Condition::None;
+        let mut condition = WritePrecondition::None;
         if handle.is_inherited {
             // Some stores ignore a write's condition, so it is checked beforehand too.
             let current = self.s3.head(&at.key).await?;
             require(current.is_some_and(|it| it.etag == handle.base.etag), Errno::ESTALE)?;
-            condition = Condition::Etag(&handle.base.etag);
+            condition = WritePrecondition::Etag(&handle.base.etag);
         }
         let etag = self.upload(&handle, &at.key, condition).await?;
         let object = Object { etag, size: handle.size, modified: publish.modified };
@@ -241,7 +241,12 @@ impl Mount {
         Ok(data.freeze())
     }
 
-    async fn upload(&self, handle: &Handle, key: &str, condition: Condition<'_>) -> Result<String> {
+    async fn upload(
+        &self,
+        handle: &Handle,
+        key: &str,
+        condition: WritePrecondition<'_>,
+    ) -> Result<String> {
         if handle.size <= PART_BYTES {
             let _charge = self.memory.charge(handle.size);
             return self

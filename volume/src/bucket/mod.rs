@@ -38,11 +38,11 @@ use parking_lot::Mutex;
 
 use crate::{Backend, Errno, MemoryAccount, MemoryPool, Origin, Pins, SavedSession, Stats};
 use blocks::Blocks;
-use changes::Unanswered;
+use changes::PendingChange;
 use files::{PartialUpload, SharedHandle};
 use nodes::Nodes;
 use s3::S3;
-use saved::{LastSave, Restored};
+use saved::{LastSave, RestoredMount};
 use staging::Staging;
 use transport::Transport;
 
@@ -65,7 +65,7 @@ pub struct BucketConfig {
 /// One mount of a bucket. Dropping it drops whatever it has not published.
 pub struct BucketBackend {
     mount: Arc<Mount>,
-    unanswered: Mutex<Option<Unanswered>>,
+    unanswered: Mutex<Option<PendingChange>>,
 }
 
 /// Take `handles` before `nodes`.
@@ -96,9 +96,9 @@ impl BucketBackend {
         transport.set_secret(secret.as_ref());
         let restored = match saved {
             Some((saved, origin)) => {
-                Restored::load(&tables, saved, origin).await.map_err(store_error)?
+                RestoredMount::load(&tables, saved, origin).await.map_err(store_error)?
             }
-            None => Restored::default(),
+            None => RestoredMount::default(),
         };
         let staging = Staging::open(tables.clone(), memory.clone(), &restored.staging).await;
         let mut nodes = Nodes::new(restored.nodes);

@@ -14,7 +14,7 @@ use coppice_proto::volumes::{
 use nix::libc::{S_IFDIR, S_IFMT, S_IFREG};
 use tokio::sync::OwnedMutexGuard;
 
-use super::s3::{Condition, Object};
+use super::s3::{Object, WritePrecondition};
 use super::{Mount, Result};
 use crate::Errno;
 use crate::validate::{PERMISSIONS, require};
@@ -136,7 +136,7 @@ impl Mount {
     }
 
     async fn create_object(&self, key: &str, now: i64) -> Result<Object> {
-        match self.s3.put(key, Bytes::new(), Condition::Absent).await {
+        match self.s3.put(key, Bytes::new(), WritePrecondition::Absent).await {
             Ok(etag) => Ok(Object { etag, size: 0, modified: now }),
             // An empty object may be from an attempt of ours whose answer was lost.
             Err(Errno::ESTALE) => {

@@ -45,7 +45,7 @@ pub(super) struct Object {
 
 /// What a write requires of the object that it replaces. Otherwise it fails with `ESTALE`.
 #[derive(Clone, Copy)]
-pub(super) enum Condition<'a> {
+pub(super) enum WritePrecondition<'a> {
     None,
     Absent,
     Etag(&'a str),
@@ -111,8 +111,10 @@ impl S3 {
     pub async fn get(&self, key: &str, etag: &str, offset: u64, len: u64) -> Result<Bytes> {
         let range = format!("bytes={offset}-{}", offset + len - 1);
         let request = self.request(Method::GET, key, &[])?.header("range", range);
-        let response =
-            self.read(Condition::Etag(etag).add_to(request)).await.map_err(gone_is_stale)?;
+        let response = self
+            .read(WritePrecondition::Etag(etag).add_to(request))
+            .await
+            .map_err(gone_is_stale)?;
         // A store that ignores the condition must not give a mixture of two versions either.
         require(self.etag_of(&response)? == etag, Errno::ESTALE)?;
         Some(response.into_body())
@@ -149,7 +151,12 @@ impl S3 {
     }
 
     /// Returns the new ETag, as do the other writes.
-    pub async fn put(&self, key: &str, data: Bytes, condition: Condition<'_>) -> Result<String> {
+    pub async fn put(
+        &self,
+        key: &str,
+        data: Bytes,
+        condition: WritePrecondition<'_>,
+    ) -> Result<String> {
         let request = condition.add_to(self.request(Method::PUT, key, &[])?);
         self.etag_of(&self.write(request, data).await.map_err(gone_is_stale)?)
     }
@@ -198,7 +205,7 @@ impl S3 {
         key: &str,
         upload: &str,
         etags: &[String],
-        condition: Condition<'_>,
+        condition: WritePrecondition<'_>,
     ) -> Result<String> {
         let parts = String::from_iter((1..).zip(etags).map(|(number, etag)| {
             let etag = quick_xml::escape::escape(etag);
@@ -262,7 +269,7 @@ impl S3 {
     }
 }
 
-impl Condition<'_> {
+impl WritePrecondition<'_> {
     fn add_to(self, request: Builder) -> Builder {
         match self {
             Self::None => request,

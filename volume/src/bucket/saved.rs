@@ -81,14 +81,14 @@ fn encode(message: &impl Message) -> Value {
 
 /// What a new mount takes from a saved one.
 #[derive(Default)]
-pub(super) struct Restored {
+pub(super) struct RestoredMount {
     pub nodes: HashMap<u64, Node>,
     pub handles: HashMap<u64, Handle>,
     pub staging: SavedSession,
     pub change: Option<FinishedChange>,
 }
 
-impl Restored {
+impl RestoredMount {
     pub async fn load(
         tables: &Tables,
         saved: &SavedSession,

@@ -25,12 +25,12 @@ use crate::{Errno, limits};
 
 /// A name in a directory.
 #[derive(Clone)]
-pub(super) struct Place {
+pub(super) struct EntryLocation {
     pub directory: u64,
     pub name: Bytes,
 }
 
-impl Place {
+impl EntryLocation {
     /// Copies the name, which would otherwise keep a connection's whole buffer in memory.
     pub fn new(directory: u64, name: &[u8]) -> Self {
         Self { directory, name: Bytes::copy_from_slice(name) }
@@ -38,10 +38,10 @@ impl Place {
 }
 
 pub(super) enum Change {
-    Create { number: u64, inode: Inode, at: Place },
-    Link { number: u64, at: Place },
-    Remove { number: u64, at: Place },
-    Rename { number: u64, from: Place, to: Place },
+    Create { number: u64, inode: Inode, at: EntryLocation },
+    Link { number: u64, at: EntryLocation },
+    Remove { number: u64, at: EntryLocation },
+    Rename { number: u64, from: EntryLocation, to: EntryLocation },
     SetAttributes(SetAttributes),
     SetContent(NewContent),
 }
@@ -95,7 +95,10 @@ struct Transaction<'a> {
 impl Transaction<'_> {
     async fn run(&mut self, change: &Change) -> Result<()> {
         let resolve = |number: &u64| self.view.aliases.resolve(*number);
-        let place = |at: &Place| Place { directory: resolve(&at.directory), name: at.name.clone() };
+        let place = |at: &EntryLocation| EntryLocation {
+            directory: resolve(&at.directory),
+            name: at.name.clone(),
+        };
         match change {
             Change::Create { number, inode, at } => {
                 self.create(*number, inode.clone(), &place(at)).await
@@ -110,7 +113,7 @@ impl Transaction<'_> {
         }
     }
 
-    async fn create(&mut self, number: u64, mut inode: Inode, at: &Place) -> Result<()> {
+    async fn create(&mut self, number: u64, mut inode: Inode, at: &EntryLocation) -> Result<()> {
         require(self.find(number).await?.is_none(), Errno::EEXIST)?;
         let existing = self.entry(at).await?;
         if inode.is_directory() {
@@ -131,7 +134,7 @@ impl Transaction<'_> {
         Ok(())
     }
 
-    async fn link(&mut self, number: u64, at: &Place) -> Result<()> {
+    async fn link(&mut self, number: u64, at: &EntryLocation) -> Result<()> {
         let mut inode = self.inode(number).await?;
         require(!inode.is_directory(), Errno::EPERM)?;
         require(inode.meta.links < limits::LINKS, Errno::EMLINK)?;
@@ -146,14 +149,19 @@ impl Transaction<'_> {
         Ok(())
     }
 
-    async fn remove(&mut self, number: u64, at: &Place) -> Result<()> {
+    async fn remove(&mut self, number: u64, at: &EntryLocation) -> Result<()> {
         match self.entry(at).await? {
             Some(entry) if entry.inode == number => self.unlink(at, entry).await,
             _ => Ok(()),
         }
     }
 
-    async fn rename(&mut self, number: u64, from: &Place, to: &Place) -> Result<()> {
+    async fn rename(
+        &mut self,
+        number: u64,
+        from: &EntryLocation,
+        to: &EntryLocation,
+    ) -> Result<()> {
         let existing = self.entry(to).await?;
         if existing.is_some_and(|existing| existing.inode == number) {
             return Ok(());
@@ -201,7 +209,7 @@ impl Transaction<'_> {
     }
 
     /// Removes a name, and with the last name its inode.
-    async fn unlink(&mut self, at: &Place, entry: Entry) -> Result<()> {
+    async fn unlink(&mut self, at: &EntryLocation, entry: Entry) -> Result<()> {
         let mut inode = self.inode(entry.inode).await?;
         require(inode.meta.entries == 0, Errno::ENOTEMPTY)?;
         self.set_entry(at, entry, false).await?;
@@ -216,7 +224,12 @@ impl Transaction<'_> {
     }
 
     /// Adds or removes a name, and keeps its directory's counts and times.
-    async fn set_entry(&mut self, at: &Place, entry: Entry, is_present: bool) -> Result<()> {
+    async fn set_entry(
+        &mut self,
+        at: &EntryLocation,
+        entry: Entry,
+        is_present: bool,
+    ) -> Result<()> {
         let mut directory = self.inode(at.directory).await?;
         require(directory.is_directory(), Errno::ENOTDIR)?;
         let (meta, step) = (&mut directory.meta, if is_present { 1 } else { -1 });
@@ -258,7 +271,7 @@ impl Transaction<'_> {
     }
 
     /// What a name led to before this change.
-    async fn entry(&self, at: &Place) -> Result<Option<Entry>> {
+    async fn entry(&self, at: &EntryLocation) -> Result<Option<Entry>> {
         self.view.entry(at.directory, &at.name).await
     }
 }

@@ -38,7 +38,7 @@ pub(super) struct CommitState {
     progress: watch::Sender<Progress>,
     /// Held to move the view to another commit, and while the outcome of a commit is unknown.
     rebasing: tokio::sync::Mutex<()>,
-    losses: Mutex<Losses>,
+    losses: Mutex<DroppedChanges>,
     /// What has been uploaded since the last commit.
     uncommitted_bytes: AtomicU64,
 }
@@ -62,7 +62,7 @@ struct Progress {
 }
 
 /// How many commits have dropped a change, and how many of those a `Sync` has reported.
-struct Losses {
+struct DroppedChanges {
     count: u64,
     reported: u64,
 }
@@ -73,7 +73,7 @@ impl CommitState {
             demand: watch::Sender::default(),
             progress: watch::Sender::default(),
             rebasing: Default::default(),
-            losses: Losses { count: has_unreported_loss.into(), reported: 0 }.into(),
+            losses: DroppedChanges { count: has_unreported_loss.into(), reported: 0 }.into(),
             uncommitted_bytes: AtomicU64::new(0),
         }
     }

@@ -19,7 +19,7 @@ pub(super) struct Handles {
     by_id: BTreeMap<u64, Handle>,
     /// The inode and the id of each handle.
     by_inode: BTreeSet<(u64, u64)>,
-    total: Footprint,
+    total: HeldBytes,
 }
 
 pub(super) struct Handle {
@@ -73,7 +73,7 @@ impl Quota {
 
 /// The bytes that handles hold.
 #[derive(Clone, Copy, Default)]
-struct Footprint {
+struct HeldBytes {
     /// How much publishing would add to the volume. This must fit in the quota beside the view.
     growth: u64,
     /// What only the handles have. This may be as much as the quota again, so that a full volume
@@ -83,7 +83,7 @@ struct Footprint {
     pinned: u64,
 }
 
-impl Footprint {
+impl HeldBytes {
     fn of(state: &HandleState) -> Self {
         let pinned = state.base_size;
         if state.is_orphan {
@@ -134,7 +134,7 @@ impl Handles {
         replaced: u64,
         quota: Quota,
     ) -> Result<(), Errno> {
-        let unreserved = state.size.saturating_sub(replaced + Footprint::of(state).growth);
+        let unreserved = state.size.saturating_sub(replaced + HeldBytes::of(state).growth);
         require(unreserved == 0 || quota.admits(self.total.growth + unreserved), Errno::EDQUOT)
     }
 
@@ -167,7 +167,7 @@ impl Handles {
 
     pub fn insert(&mut self, id: u64, state: HandleState, content: Content) {
         self.remove(id);
-        self.total = self.total.replacing(Footprint::default(), Footprint::of(&state));
+        self.total = self.total.replacing(HeldBytes::default(), HeldBytes::of(&state));
         self.by_inode.insert((state.inode, id));
         self.by_id
             .insert(id, Handle { state, draft: Draft::over(content), reads: Default::default() });
@@ -175,7 +175,7 @@ impl Handles {
 
     pub fn remove(&mut self, id: u64) {
         if let Some(Handle { state, .. }) = self.by_id.remove(&id) {
-            self.total = self.total.replacing(Footprint::of(&state), Footprint::default());
+            self.total = self.total.replacing(HeldBytes::of(&state), HeldBytes::default());
             self.by_inode.remove(&(state.inode, id));
         }
     }
@@ -188,9 +188,9 @@ impl Handles {
     ) -> Result<T, Errno> {
         let handle = self.by_id.get_mut(&file.handle).filter(|it| it.state.inode == file.inode);
         let handle = handle.ok_or(Errno::ESTALE)?;
-        let before = Footprint::of(&handle.state);
+        let before = HeldBytes::of(&handle.state);
         let outcome = change(handle);
-        self.total = self.total.replacing(before, Footprint::of(&handle.state));
+        self.total = self.total.replacing(before, HeldBytes::of(&handle.state));
         Ok(outcome)
     }
 
@@ -217,7 +217,7 @@ impl Handles {
             };
             let new =
                 HandleState { version, size, written: old.written.saturating_add(written), ..old };
-            let after = before.replacing(Footprint::of(&old), Footprint::of(&new));
+            let after = before.replacing(HeldBytes::of(&old), HeldBytes::of(&new));
             let may_grow = after.growth <= before.growth || quota.admits(after.growth);
             let may_hold = after.private <= before.private.max(quota.limit);
             require(may_grow && may_hold, Errno::EDQUOT)?;
@@ -245,9 +245,9 @@ impl Handles {
     pub fn orphan(&mut self, inode: u64) {
         for (_, id) in self.by_inode.range((inode, 0)..=(inode, u64::MAX)) {
             let state = &mut self.by_id.get_mut(id).expect("both have every handle").state;
-            let before = Footprint::of(state);
+            let before = HeldBytes::of(state);
             state.is_orphan = true;
-            self.total = self.total.replacing(before, Footprint::of(state));
+            self.total = self.total.replacing(before, HeldBytes::of(state));
         }
     }
 

@@ -57,7 +57,7 @@ use error::{Error, RETRY_DELAY, Result};
 use handles::{Handles, Quota};
 use log::Log;
 use prefetch::Prefetcher;
-use saved::{LastSave, Restored};
+use saved::{LastSave, RestoredMount};
 use view::View;
 
 pub struct TreeConfig {
@@ -101,8 +101,8 @@ impl TreeBackend {
     ) -> coppice_storage::Result<Self> {
         let TreeConfig { tables, coordinator, memory } = config;
         let restored = match saved {
-            Some((saved, origin)) => Restored::load(&tables, saved, origin).await?,
-            None => Restored::default(),
+            Some((saved, origin)) => RestoredMount::load(&tables, saved, origin).await?,
+            None => RestoredMount::default(),
         };
         let log = Log::new(tables.clone(), &coordinator.head().await, restored.aliases)?;
         let mount = Arc::new(Mount {

@@ -12,7 +12,7 @@ use coppice_proto::volumes::{
 use nix::libc::{S_IFDIR, S_IFMT, S_ISGID};
 
 use super::Mount;
-use super::change::{Change, Place};
+use super::change::{Change, EntryLocation};
 use super::error::Result;
 use super::inode::{Entry, Inode, Metadata};
 use super::log::Log;
@@ -85,7 +85,7 @@ impl Mount {
             let quota = self.quota(&log.view).await;
             self.handles.lock().check_room(create.handle, quota)?;
         }
-        let at = Place::new(create.parent, &create.name);
+        let at = EntryLocation::new(create.parent, &create.name);
         self.record(&mut log, Change::Create { number, inode: inode.clone(), at }, now).await?;
         if create.handle != 0 {
             self.handles.lock().open(create.handle, number, &inode, false);
@@ -96,7 +96,8 @@ impl Mount {
     pub(super) async fn link(&self, link: &Link, now: i64) -> Result<Attributes> {
         let mut log = self.fresh_log().await?;
         self.check_new_name(&log.view, link.parent, &link.name, 0).await?;
-        let change = Change::Link { number: link.inode, at: Place::new(link.parent, &link.name) };
+        let change =
+            Change::Link { number: link.inode, at: EntryLocation::new(link.parent, &link.name) };
         self.record(&mut log, change, now).await?;
         Ok(log.view.changed_inode(link.inode).attributes(link.inode))
     }
@@ -107,7 +108,7 @@ impl Mount {
         let mismatch = if remove.is_directory { Errno::ENOTDIR } else { Errno::EISDIR };
         require(entry.is_directory() == remove.is_directory, mismatch)?;
         let (number, at) =
-            (log.view.aliases.shown(entry.inode), Place::new(remove.parent, &remove.name));
+            (log.view.aliases.shown(entry.inode), EntryLocation::new(remove.parent, &remove.name));
         self.record(&mut log, Change::Remove { number, at }, now).await
     }
 
@@ -117,8 +118,8 @@ impl Mount {
         let (directory, _) = log.view.directory(rename.new_parent).await?;
         let is_taken = log.view.entry(directory, &rename.new_name).await?.is_some();
         require(!(rename.no_replace && is_taken), Errno::EEXIST)?;
-        let from = Place::new(rename.parent, &rename.name);
-        let to = Place::new(rename.new_parent, &rename.new_name);
+        let from = EntryLocation::new(rename.parent, &rename.name);
+        let to = EntryLocation::new(rename.new_parent, &rename.new_name);
         let number = log.view.aliases.shown(entry.inode);
         self.record(&mut log, Change::Rename { number, from, to }, now).await
     }

@@ -69,13 +69,13 @@ impl Mount {
 
 /// What a new mount takes from a saved one.
 #[derive(Default)]
-pub(super) struct Restored {
+pub(super) struct RestoredMount {
     pub handles: Handles,
     pub aliases: Aliases,
     pub has_unreported_loss: bool,
 }
 
-impl Restored {
+impl RestoredMount {
     pub async fn load(
         tables: &Tables,
         saved: &SavedSession,

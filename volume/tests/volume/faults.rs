@@ -62,10 +62,10 @@ async fn a_missing_chunk_gives_an_error_and_never_wrong_bytes() {
 }
 
 /// Gives every commit the same error.
-struct Refusing(MemoryVolume, CommitError);
+struct RefusingCoordinator(MemoryVolume, CommitError);
 
 #[async_trait]
-impl Coordinator for Refusing {
+impl Coordinator for RefusingCoordinator {
     async fn head(&self) -> Head {
         self.0.head.head().await
     }
@@ -76,7 +76,7 @@ impl Coordinator for Refusing {
 }
 
 async fn refused_mount(volume: &MemoryVolume, error: CommitError) -> Mount {
-    let coordinator = Arc::new(Refusing(volume.clone(), error));
+    let coordinator = Arc::new(RefusingCoordinator(volume.clone(), error));
     volume.session_with(coordinator, None, Origin::Restored).await.into()
 }
 
@@ -100,10 +100,10 @@ async fn reads_go_on_while_a_commit_has_no_answer() {
 }
 
 /// Collects garbage between each upload and its commit.
-struct Collecting(MemoryVolume, OnceLock<Arc<Session>>);
+struct CollectingCoordinator(MemoryVolume, OnceLock<Arc<Session>>);
 
 #[async_trait]
-impl Coordinator for Collecting {
+impl Coordinator for CollectingCoordinator {
     async fn head(&self) -> Head {
         self.0.head.head().await
     }
@@ -117,7 +117,7 @@ impl Coordinator for Collecting {
 #[tokio::test(start_paused = true)]
 async fn collection_spares_a_commit_that_is_under_way() {
     let volume = MemoryVolume::new();
-    let coordinator = Arc::new(Collecting(volume.clone(), OnceLock::new()));
+    let coordinator = Arc::new(CollectingCoordinator(volume.clone(), OnceLock::new()));
     let mount = Mount::from(volume.session_with(coordinator.clone(), None, Origin::Restored).await);
     coordinator.1.get_or_init(|| mount.session().clone());
     mount.make("f", FILE).await.unwrap();

@@ -8,14 +8,14 @@ use coppice_proto::volumes::ROOT_INODE;
 use crate::fixture::Tree;
 
 /// A directory, and a name in it.
-pub type Place = (u64, String);
+pub type EntryLocation = (u64, String);
 
 #[derive(Clone, Debug)]
 pub enum Change {
-    Create { inode: u64, at: Place, is_directory: bool },
-    Link { inode: u64, at: Place },
-    Remove { inode: u64, at: Place },
-    Rename { inode: u64, from: Place, to: Place },
+    Create { inode: u64, at: EntryLocation, is_directory: bool },
+    Link { inode: u64, at: EntryLocation },
+    Remove { inode: u64, at: EntryLocation },
+    Rename { inode: u64, from: EntryLocation, to: EntryLocation },
     Publish { inode: u64, file: File, replaces: Option<u64> },
 }
 
@@ -34,7 +34,7 @@ impl std::fmt::Debug for File {
 /// An inode exists while it has a name. One that is not among the files is a directory.
 #[derive(Clone, Default)]
 pub struct Model {
-    pub names: BTreeMap<Place, u64>,
+    pub names: BTreeMap<EntryLocation, u64>,
     pub files: BTreeMap<u64, File>,
 }
 
@@ -57,7 +57,7 @@ impl Model {
         names.try_fold(ROOT_INODE, |parent, name| self.names.get(&(parent, name.into())).copied())
     }
 
-    pub fn place(&self, path: &str) -> Option<Place> {
+    pub fn place(&self, path: &str) -> Option<EntryLocation> {
         let (directory, name) = path.rsplit_once('/')?;
         Some((self.find(directory).filter(|&it| self.is_directory(it))?, name.into()))
     }
@@ -80,7 +80,7 @@ impl Model {
     /// `merged` has the directories that turned out to be another writer's.
     fn apply(&mut self, change: &Change, merged: &mut BTreeMap<u64, u64>) -> Option<()> {
         let real = |inode: &u64| *merged.get(inode).unwrap_or(inode);
-        let place = |(parent, name): &Place| (real(parent), name.clone());
+        let place = |(parent, name): &EntryLocation| (real(parent), name.clone());
         match change {
             Change::Create { inode, at, is_directory } => match self.names.get(&place(at)) {
                 Some(&twin) if *is_directory && self.is_directory(twin) => {
@@ -114,7 +114,7 @@ impl Model {
         Some(())
     }
 
-    fn rename(&mut self, inode: u64, from: &Place, to: Place) -> Option<()> {
+    fn rename(&mut self, inode: u64, from: &EntryLocation, to: EntryLocation) -> Option<()> {
         let target = self.names.get(&to).copied();
         if target == Some(inode) {
             return Some(());
@@ -126,7 +126,7 @@ impl Model {
         self.names.remove(from).map(drop)
     }
 
-    fn bind(&mut self, at: Place, inode: u64) -> Option<()> {
+    fn bind(&mut self, at: EntryLocation, inode: u64) -> Option<()> {
         self.is_directory(at.0).then_some(())?;
         self.unbind(&at)?;
         self.names.insert(at, inode);
@@ -134,7 +134,7 @@ impl Model {
     }
 
     /// Removes a name, unless it is a directory's that is not empty.
-    fn unbind(&mut self, at: &Place) -> Option<()> {
+    fn unbind(&mut self, at: &EntryLocation) -> Option<()> {
         let inode = self.names.remove(at);
         self.names.keys().all(|(parent, _)| Some(*parent) != inode).then_some(())
     }
@@ -143,12 +143,12 @@ impl Model {
         inode == ROOT_INODE || self.place_of(inode).is_some()
     }
 
-    fn place_of(&self, inode: u64) -> Option<&Place> {
+    fn place_of(&self, inode: u64) -> Option<&EntryLocation> {
         self.names.iter().find_map(|(place, &it)| (it == inode).then_some(place))
     }
 
     /// The places from a directory's own up to the root.
-    fn ancestry(&self, inode: u64) -> Vec<&Place> {
+    fn ancestry(&self, inode: u64) -> Vec<&EntryLocation> {
         std::iter::successors(self.place_of(inode), |place| self.place_of(place.0)).collect()
     }
 }

@@ -39,11 +39,11 @@ pub struct Pool {
     changed: Notify,
     /// Each restore is a task, so that they run on several CPUs. The tasks are kept here so that
     /// [`Self::empty`] can wait for their end.
-    restores: sync::Mutex<JoinSet<Restored>>,
+    restores: sync::Mutex<JoinSet<RestoreOutcome>>,
 }
 
 /// The outcome of a restore. Without a VM, it failed.
-type Restored = (PoolSpec, Option<Vm>);
+type RestoreOutcome = (PoolSpec, Option<Vm>);
 
 #[derive(Default)]
 struct State {
@@ -149,7 +149,7 @@ impl Pool {
         Some(spec)
     }
 
-    fn end_restore(&self, (spec, vm): Restored) {
+    fn end_restore(&self, (spec, vm): RestoreOutcome) {
         let mut state = self.state.lock();
         if let Some(index) = state.restoring.iter().position(|it| it.id == spec.id) {
             state.restoring.swap_remove(index);
@@ -218,7 +218,7 @@ impl State {
     }
 }
 
-async fn restore_or_clean_up(host: Arc<Host>, spec: PoolSpec) -> Restored {
+async fn restore_or_clean_up(host: Arc<Host>, spec: PoolSpec) -> RestoreOutcome {
     let dir = VmDir::pooled(&host.vms);
     match restore(&host, &spec, &dir).await {
         Ok(vm) => (spec, Some(vm)),

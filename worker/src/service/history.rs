@@ -28,14 +28,14 @@ pub struct HistoryService {
 
 /// The part of a history that a call is about.
 #[derive(Clone, Copy)]
-enum Part {
+enum HistorySection {
     Commands,
     Connections,
     Samples,
 }
 
 impl HistoryService {
-    async fn read(&self, call: Call, part: Part) -> Result<Log> {
+    async fn read(&self, call: Call, part: HistorySection) -> Result<Log> {
         let log = if call.ticket.is_empty() {
             let recorder = self.histories.find(&self.reconciler.placement(&call)?);
             read_current(&recorder.ok_or_else(has_left)?, part).await
@@ -53,11 +53,11 @@ impl HistoryService {
 }
 
 /// Commands are recorded as they happen, but the other parts only from time to time.
-async fn read_current(recorder: &Arc<Recorder>, part: Part) -> anyhow::Result<Log> {
+async fn read_current(recorder: &Arc<Recorder>, part: HistorySection) -> anyhow::Result<Log> {
     match part {
-        Part::Commands => recorder.catch_up().await,
-        Part::Connections => recorder.update_connections().await,
-        Part::Samples => recorder.update_samples().await?,
+        HistorySection::Commands => recorder.catch_up().await,
+        HistorySection::Connections => recorder.update_connections().await,
+        HistorySection::Samples => recorder.update_samples().await?,
     }
     recorder.read().await
 }
@@ -69,12 +69,12 @@ fn has_left() -> Error {
 #[tonic::async_trait]
 impl History for HistoryService {
     async fn list_commands(&self, request: Request<Whole>) -> Reply<CommandList> {
-        let log = self.read(Call::of(&request), Part::Commands).await?;
+        let log = self.read(Call::of(&request), HistorySection::Commands).await?;
         Ok(Response::new(CommandList { items: log.commands() }))
     }
 
     async fn replay_command(&self, request: Request<FollowRequest>) -> Reply<Replay> {
-        let log = self.read(Call::of(&request), Part::Commands).await?;
+        let log = self.read(Call::of(&request), HistorySection::Commands).await?;
         let FollowRequest { id, position } = request.get_ref();
         let replay = log.replay(id, *position).ok_or_else(|| {
             Code::NotFound.because(format!(
@@ -86,12 +86,12 @@ impl History for HistoryService {
     }
 
     async fn get_network_log(&self, request: Request<Whole>) -> Reply<Connections> {
-        let log = self.read(Call::of(&request), Part::Connections).await?;
+        let log = self.read(Call::of(&request), HistorySection::Connections).await?;
         Ok(Response::new(Connections { records: log.connections() }))
     }
 
     async fn get_samples(&self, request: Request<Whole>) -> Reply<Series> {
-        let log = self.read(Call::of(&request), Part::Samples).await?;
+        let log = self.read(Call::of(&request), HistorySection::Samples).await?;
         Ok(Response::new(Series { samples: log.samples() }))
     }
 }

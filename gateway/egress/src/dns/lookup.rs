@@ -32,15 +32,15 @@ pub const FORWARDED_TYPES: [RecordType; 11] = [
 ];
 
 /// A lookup that gives the guest nothing: what the guest is told, and what the log says.
-struct Unanswered(Answer, Refusal);
+struct FailedLookup(Answer, Refusal);
 
-impl Unanswered {
+impl FailedLookup {
     fn no_such_name() -> Self {
         Self(Answer::NoSuchName, Refusal::Failed("the name does not exist".into()))
     }
 }
 
-impl From<Refusal> for Unanswered {
+impl From<Refusal> for FailedLookup {
     fn from(why: Refusal) -> Self {
         let failed = matches!(why, Refusal::Failed(_));
         Self(if failed { Answer::Failed } else { Answer::NoSuchName }, why)
@@ -56,7 +56,7 @@ pub async fn answer(sandbox: &Sandbox, question: &Query) -> Answer {
             sandbox.log.allowed(Protocol::Dns, &host, 0, rule);
             answer
         }
-        Err(Unanswered(answer, why)) => {
+        Err(FailedLookup(answer, why)) => {
             sandbox.log.refused(Protocol::Dns, &host, 0, &why);
             answer
         }
@@ -68,7 +68,7 @@ async fn decide(
     sandbox: &Sandbox,
     name: &Name,
     question: &Query,
-) -> Result<(Answer, Arc<str>), Unanswered> {
+) -> Result<(Answer, Arc<str>), FailedLookup> {
     let rules = sandbox.rules();
     let (policy, kind) = (&rules.policy, question.query_type);
     let rule = policy.decide_lookup(name).map_err(Refusal::from)?;
@@ -96,7 +96,7 @@ async fn real_addresses(
     sandbox: &Sandbox,
     policy: &Policy,
     name: &Name,
-) -> Result<Answer, Unanswered> {
+) -> Result<Answer, FailedLookup> {
     let synthetic = || Answer::Addresses(vec![sandbox.names.assign(name.clone())]);
     let is_proxied =
         sandbox.gateway.outbound.proxy_for(&Host::Name(name.clone()), ANY_PORT).is_some();
@@ -105,12 +105,12 @@ async fn real_addresses(
         Ok(Resolved::LeftToProxy) => return Ok(synthetic()),
         // Behind a proxy, the usual cause is a resolver that knows no outside names.
         Ok(Resolved::NoSuchName) if is_proxied => {
-            return Err(Unanswered(Answer::NoSuchName, Refusal::Unresolved));
+            return Err(FailedLookup(Answer::NoSuchName, Refusal::Unresolved));
         }
         Err(Refusal::Failed(_)) if is_proxied => {
-            return Err(Unanswered(Answer::Failed, Refusal::Unresolved));
+            return Err(FailedLookup(Answer::Failed, Refusal::Unresolved));
         }
-        Ok(Resolved::NoSuchName) => return Err(Unanswered::no_such_name()),
+        Ok(Resolved::NoSuchName) => return Err(FailedLookup::no_such_name()),
         Err(why) => return Err(why.into()),
     };
     let (mut addresses, mut has_ipv6, mut refusal) = (Vec::new(), false, None);
@@ -131,15 +131,15 @@ async fn real_addresses(
         // A guest has no IPv6, but the gateway can connect for it.
         Ok(synthetic())
     } else {
-        refusal.map_or(Ok(Answer::Empty), |why| Err(Unanswered(Answer::Empty, why)))
+        refusal.map_or(Ok(Answer::Empty), |why| Err(FailedLookup(Answer::Empty, why)))
     }
 }
 
-async fn forward(sandbox: &Sandbox, name: &Name, kind: RecordType) -> Result<Answer, Unanswered> {
+async fn forward(sandbox: &Sandbox, name: &Name, kind: RecordType) -> Result<Answer, FailedLookup> {
     let (mut records, exists) = sandbox.gateway.outbound.resolver.ask(name, kind).await?;
     names_in(&records).try_for_each(|name| check_reverse_name(sandbox, name))?;
     if !exists {
-        return Err(Unanswered::no_such_name());
+        return Err(FailedLookup::no_such_name());
     }
     records.retain(|record| [kind, RecordType::CNAME].contains(&record.record_type()));
     Ok(Answer::Records(records))

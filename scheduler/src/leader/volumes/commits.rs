@@ -42,7 +42,7 @@ static COMMITS: Counter<1> = Counter::new(
 );
 
 /// The lock on a volume's queue, kept for one writer's next commit.
-struct Turn {
+struct CommitReservation {
     writer: Option<Writer>,
     lock: OwnedMutexGuard<()>,
     /// Dropping this tells the turn's timer that the turn was taken.
@@ -58,7 +58,7 @@ pub struct Commits {
     pacer: CommitPacer,
     queues: KeyedMutex,
     /// By volume.
-    turns: Arc<Mutex<HashMap<String, Turn>>>,
+    turns: Arc<Mutex<HashMap<String, CommitReservation>>>,
 }
 
 impl Commits {
@@ -169,7 +169,7 @@ impl Commits {
     fn keep_turn(&self, commit: &VolumeCommit, lock: OwnedMutexGuard<()>) {
         let ((_taken, mut taken), turns) = (oneshot::channel(), self.turns.clone());
         let (volume, writer) = (commit.volume.clone(), commit.writer.clone());
-        turns.lock().insert(volume.clone(), Turn { writer, lock, _taken });
+        turns.lock().insert(volume.clone(), CommitReservation { writer, lock, _taken });
         self.cx.spawn(async move {
             if timeout(TURN_TIMEOUT, &mut taken).await.is_err() {
                 let mut turns = turns.lock();

@@ -13,13 +13,13 @@ use crate::{
 };
 
 /// The sources that one step copies.
-struct Part {
+struct CopyBatch {
     files: Files,
     /// With `--parents`, the files are a directory, and these patterns select among its content.
     include: Vec<String>,
 }
 
-impl From<Files> for Part {
+impl From<Files> for CopyBatch {
     fn from(files: Files) -> Self {
         Self { files, include: Vec::new() }
     }
@@ -32,7 +32,7 @@ impl Planner<'_> {
         if parts.is_empty() {
             self.note("nothing in the context matches");
         }
-        let may_unpack = |part: &Part| match &part.files {
+        let may_unpack = |part: &CopyBatch| match &part.files {
             Files::Download(it) => matches!(it.kind, DownloadKind::File { unpacks: true, .. }),
             files => matches!(files, Files::Archive(_)),
         };
@@ -40,7 +40,7 @@ impl Planner<'_> {
         {
             self.note("--exclude and a symbolic --chmod do not apply to a tar that is unpacked");
         }
-        for Part { files, include } in parts {
+        for CopyBatch { files, include } in parts {
             let mut to = to.clone();
             to.filter.include = include;
             to.updates_dirs = self.updates_dirs(copy, &files);
@@ -99,16 +99,16 @@ impl Planner<'_> {
         Ok(Digest::of(version.unwrap_or(&stand_in).as_bytes()))
     }
 
-    fn placement(&self, state: &State, copy: &Copy, parts: &[Part]) -> Result<Placement> {
+    fn placement(&self, state: &State, copy: &Copy, parts: &[CopyBatch]) -> Result<Placement> {
         let expander = self.expander(state);
         let destination = expander.word(&copy.destination)?;
         let is_folder = matches!(destination.rsplit('/').next(), Some("" | "." | ".."))
             || match parts {
-                [Part { files: Files::Context(paths), .. }] => {
+                [CopyBatch { files: Files::Context(paths), .. }] => {
                     paths.len() > 1 || paths.iter().all(|path| self.context.is_folder(path))
                 }
-                [Part { files: Files::Inline { .. } | Files::Built { .. }, .. }] => false,
-                [Part { files: Files::Download(download), .. }] => download.is_repository(),
+                [CopyBatch { files: Files::Inline { .. } | Files::Built { .. }, .. }] => false,
+                [CopyBatch { files: Files::Download(download), .. }] => download.is_repository(),
                 _ => true,
             };
         let (mode, symbolic_mode) = mode(copy, expander)?;
@@ -124,12 +124,12 @@ impl Planner<'_> {
         })
     }
 
-    fn parts(&mut self, state: &State, stage: usize, copy: &Copy) -> Result<Vec<Part>> {
+    fn parts(&mut self, state: &State, stage: usize, copy: &Copy) -> Result<Vec<CopyBatch>> {
         let from = match &copy.from {
             Some(name) => Some(self.resolve(&self.recipe.copy_source(stage, name)?)?.0),
             None => None,
         };
-        let (expander, mut parts) = (self.expander(state), Vec::<Part>::new());
+        let (expander, mut parts) = (self.expander(state), Vec::<CopyBatch>::new());
         let mut checksum = copy.checksum.as_deref().map(|it| expander.word(it)).transpose()?;
         if checksum.is_some() && copy.sources.len() > 1 {
             return Err(invalid!("--checksum takes one source"));
@@ -166,10 +166,10 @@ impl Planner<'_> {
         }
     }
 
-    fn add_path(&self, parts: &mut Vec<Part>, path: PathBuf, unpacks: bool) -> Result<()> {
+    fn add_path(&self, parts: &mut Vec<CopyBatch>, path: PathBuf, unpacks: bool) -> Result<()> {
         if unpacks && self.context.is_tar(&path, &self.cost)? {
             parts.push(Files::Archive(path).into());
-        } else if let Some(Part { files: Files::Context(paths), .. }) = parts.last_mut() {
+        } else if let Some(CopyBatch { files: Files::Context(paths), .. }) = parts.last_mut() {
             paths.push(path);
         } else {
             parts.push(Files::Context(vec![path]).into());
@@ -180,7 +180,7 @@ impl Planner<'_> {
     /// Keeps the source's directories, or only those after a `/./` if it has one.
     fn add_with_parents(
         &self,
-        parts: &mut Vec<Part>,
+        parts: &mut Vec<CopyBatch>,
         from: Option<&Digest>,
         source: &str,
     ) -> Result<()> {
@@ -201,7 +201,7 @@ impl Planner<'_> {
         };
         match parts.last_mut() {
             Some(last) if last.files == files => last.include.push(pattern),
-            _ => parts.push(Part { files, include: vec![pattern] }),
+            _ => parts.push(CopyBatch { files, include: vec![pattern] }),
         }
         Ok(())
     }

@@ -28,20 +28,20 @@ use crate::error::explain;
 /// Adds the services to `routes`.
 pub fn routes(routes: Routes, server: &Arc<VolumeServer>) -> Routes {
     routes
-        .add_service(Forward::<VolumeTicketsServer<()>>(server.clone(), PhantomData))
-        .add_service(Forward::<VolumeFilesServer<()>>(server.clone(), PhantomData))
+        .add_service(ForwardingService::<VolumeTicketsServer<()>>(server.clone(), PhantomData))
+        .add_service(ForwardingService::<VolumeFilesServer<()>>(server.clone(), PhantomData))
         .add_service(VolumePinsServer::from_arc(server.clone()))
 }
 
 /// Passes on the calls of the service `S`.
 #[derive(Clone)]
-struct Forward<S>(Arc<VolumeServer>, PhantomData<S>);
+struct ForwardingService<S>(Arc<VolumeServer>, PhantomData<S>);
 
-impl<S: NamedService> NamedService for Forward<S> {
+impl<S: NamedService> NamedService for ForwardingService<S> {
     const NAME: &'static str = S::NAME;
 }
 
-impl<S> Service<Request<Body>> for Forward<S> {
+impl<S> Service<Request<Body>> for ForwardingService<S> {
     type Response = Response<Body>;
     type Error = Infallible;
     type Future = BoxFuture<'static, Result<Self::Response, Infallible>>;

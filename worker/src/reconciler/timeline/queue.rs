@@ -46,10 +46,10 @@ const SLOW_BYTES_PER_S: u64 = 32 << 20;
 
 /// Orders the events of one queue. No two have the same.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Moment(u64);
+pub struct SequenceNumber(u64);
 
 pub struct Queue {
-    clock: Moment,
+    clock: SequenceNumber,
     /// No step's capture is taken while the queued ones hold this much.
     max_bytes: u64,
     /// It is absent until the timeline is started.
@@ -67,18 +67,18 @@ pub struct Queue {
     /// A command waits for a capture.
     is_capture_requested: bool,
     /// Requests that came before this have no capture to wait for.
-    capture_failed: Moment,
+    capture_failed: SequenceNumber,
     /// Steps that ended before this need nothing more from the guest.
-    ends_settled: Moment,
-    last_end: Moment,
-    last_change: Moment,
+    ends_settled: SequenceNumber,
+    last_end: SequenceNumber,
+    last_change: SequenceNumber,
     changes_in_flight: usize,
 
     /// Steps that began before this are reported without delay.
-    flushed: Moment,
+    flushed: SequenceNumber,
     committed_at: Instant,
     /// The uploader's last failure, unless it has made progress since.
-    failure: Option<(Moment, Error)>,
+    failure: Option<(SequenceNumber, Error)>,
     /// A capture was given up, and no later one has been committed.
     has_given_up: bool,
 }
@@ -88,7 +88,7 @@ struct QueuedStep {
     step: Step,
     /// What the scheduler has of it.
     committed: Option<Step>,
-    admitted: Moment,
+    admitted: SequenceNumber,
     admitted_at: Instant,
     /// The guest has started the command, so it can no longer be withdrawn.
     is_confirmed: bool,
@@ -100,13 +100,13 @@ struct QueuedStep {
 struct StepCapture {
     snapshot: String,
     /// When it began, or was last found to be current.
-    moment: Moment,
+    sequence: SequenceNumber,
     at: Instant,
 }
 
 struct QueuedCapture {
     upload: CaptureUpload,
-    queued: Moment,
+    queued: SequenceNumber,
     queued_at: Instant,
     /// If the operation fails, its capture is committed as a step's is.
     operation: Option<OperationUpload>,
@@ -145,11 +145,11 @@ pub enum UploadTask {
     Operation(CaptureUpload, OperationUpload),
 }
 
-pub struct Flush(Moment);
+pub struct Flush(SequenceNumber);
 
 impl Queue {
     pub fn new(max_bytes: u64) -> Self {
-        let never = Moment::default();
+        let never = SequenceNumber::default();
         Self {
             clock: never,
             max_bytes,
@@ -200,12 +200,12 @@ impl Queue {
         std::mem::take(&mut self.inherited)
     }
 
-    pub fn now(&mut self) -> Moment {
+    pub fn now(&mut self) -> SequenceNumber {
         self.clock.0 += 1;
         self.clock
     }
 
-    pub fn last_end(&self) -> Moment {
+    pub fn last_end(&self) -> SequenceNumber {
         self.last_end
     }
 }
@@ -215,7 +215,7 @@ impl Queue {
     /// Begins a step, and gives its number, once it has a `before` or can wait no longer for one.
     pub fn admit_step(
         &mut self,
-        arrived: Moment,
+        arrived: SequenceNumber,
         command: &str,
         text: &str,
         is_late: bool,
@@ -224,7 +224,7 @@ impl Queue {
             return Admission::Go(None);
         }
         let is_current = |latest: &&StepCapture| {
-            latest.moment > arrived
+            latest.sequence > arrived
                 || (latest.at.elapsed() < TRUST_CAPTURE_FOR && self.is_unchanged_since(latest))
         };
         let before = self.latest.as_ref().filter(is_current).map(|it| it.snapshot.clone());
@@ -246,7 +246,7 @@ impl Queue {
         Admission::Go(Some(number))
     }
 
-    pub fn admit_upload(&mut self, last_end: Moment, is_late: bool) -> Admission<()> {
+    pub fn admit_upload(&mut self, last_end: SequenceNumber, is_late: bool) -> Admission<()> {
         if self.ends_settled < last_end {
             if !is_late && self.can_capture_soon() {
                 return Admission::Wait;
@@ -318,7 +318,7 @@ impl Queue {
 
     /// The machine is about to change, so a later capture would not show what those steps left.
     fn leave_ends_unsaved(&mut self) {
-        let unreleased = self.capturing.as_ref().filter(|it| it.moment > self.ends_settled);
+        let unreleased = self.capturing.as_ref().filter(|it| it.sequence > self.ends_settled);
         for QueuedStep { step, awaits, .. } in self.steps.values_mut() {
             *awaits = None;
             step.after.take_if(|after| unreleased.is_some_and(|it| it.snapshot == *after));
@@ -337,7 +337,7 @@ impl Queue {
 
     /// Whether no request can have changed the machine since the capture began.
     fn is_unchanged_since(&self, capture: &StepCapture) -> bool {
-        self.last_change < capture.moment
+        self.last_change < capture.sequence
             && self.changes_in_flight == 0
             && self.steps.values().all(|queued| queued.step.end.is_some())
     }
@@ -384,31 +384,32 @@ impl Queue {
             }
         }
         self.is_capture_requested = false;
-        self.capturing = Some(StepCapture { snapshot, moment: self.now(), at: Instant::now() });
+        self.capturing = Some(StepCapture { snapshot, sequence: self.now(), at: Instant::now() });
         Some(CapturePlan { kind, may_be_unchanged })
     }
 
     /// No step names the capture that is given up here, since the end of a step is a change.
     pub fn reuse_latest_capture(&mut self) {
         if let Some((checked, latest)) = self.capturing.take().zip(self.latest.as_mut()) {
-            (latest.moment, latest.at) = (checked.moment, checked.at);
+            (latest.sequence, latest.at) = (checked.sequence, checked.at);
         }
     }
 
     pub fn release_commands(&mut self) {
         let Some(capture) = &self.capturing else { return };
-        self.ends_settled = self.ends_settled.max(capture.moment);
+        self.ends_settled = self.ends_settled.max(capture.sequence);
         self.latest = Some(StepCapture { at: Instant::now(), ..capture.clone() });
     }
 
     pub fn end_capture(&mut self, capture: Option<Arc<dyn LocalCapture>>) {
-        let Some(StepCapture { snapshot, moment, .. }) = self.capturing.take() else { return };
+        let Some(StepCapture { snapshot, sequence, .. }) = self.capturing.take() else { return };
         match capture {
             Some(capture) => self.push(snapshot, capture, None),
             None => {
                 self.forget_snapshot(&snapshot);
                 self.forget_latest_capture();
-                (self.capture_failed, self.ends_settled) = (moment, self.ends_settled.max(moment));
+                (self.capture_failed, self.ends_settled) =
+                    (sequence, self.ends_settled.max(sequence));
             }
         }
     }
@@ -505,8 +506,8 @@ impl Queue {
         snapshot.as_ref().is_some_and(|snapshot| uncommitted.any(|it| it == snapshot))
     }
 
-    fn owes_steps_from_before(&self, moment: Moment) -> bool {
-        let mut earlier = self.steps.values().take_while(|it| it.admitted < moment);
+    fn owes_steps_from_before(&self, sequence: SequenceNumber) -> bool {
+        let mut earlier = self.steps.values().take_while(|it| it.admitted < sequence);
         earlier.any(|it| it.committed.is_none() || it.committed != self.reportable(it, 0))
     }
 

@@ -52,7 +52,7 @@ enum Kind {
 
 pub async fn one_for_each_visitor(_: &Servers) -> Result<Measurement> {
     let (count, rounds) = scaled((100_000, 2000), (2000, 10));
-    let (busy, quiet) = (Site::start(rounds).await?, Site::start(rounds).await?);
+    let (busy, quiet) = (KeyedCluster::start(rounds).await?, KeyedCluster::start(rounds).await?);
     // The baseline makes as many keys and revokes them, so that the two have logs of one length, and
     // differ only in the keys that they hold.
     let parent = quiet.api.create_child_key(&CreateChildKey::default()).await?;
@@ -89,7 +89,7 @@ pub async fn one_for_each_visitor(_: &Servers) -> Result<Measurement> {
 }
 
 /// A cluster with one sandbox that visitors use.
-struct Site {
+struct KeyedCluster {
     api: Client,
     visitor: Client,
     stranger: Client,
@@ -98,7 +98,7 @@ struct Site {
     fleet: Arc<Fleet>,
 }
 
-impl Site {
+impl KeyedCluster {
     async fn start(room: usize) -> Result<Self> {
         let spec = FleetSpec {
             namespaced: false,
