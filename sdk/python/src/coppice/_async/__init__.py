@@ -1,0 +1,1 @@
+"""The asynchronous SDK. `scripts/generate.py` translates it into `_sync`, all but `runtime`."""

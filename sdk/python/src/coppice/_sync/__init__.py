@@ -1,0 +1,1 @@
+"""The synchronous SDK. All of it but `runtime` is generated from `_async`."""
