@@ -14,7 +14,7 @@ use tokio::{net::TcpListener, sync::watch};
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tonic::service::Routes;
 
-use crate::{InstantBuilder, SnapshotStore, worker::Worker};
+use crate::{InstantBuilder, SnapshotStore, commands::InstantCommands, worker::Worker};
 
 pub struct SimulatedWorkersConfig {
     /// The CA that issues each worker its own certificate.
@@ -45,8 +45,9 @@ impl SimulatedWorkers {
 
         let (stop, (count, connected)) = (CancellationToken::new(), watch::channel(0));
         let simulated = Self { size: config.workers, connected, _stop: stop.clone().drop_guard() };
+        let commands = InstantCommands::default();
         for name in (0..config.workers).map(|number| format!("simulated-{number}")) {
-            let worker = start_worker(&config, &name, stop.child_token()).await;
+            let worker = start_worker(&config, &name, commands.clone(), stop.child_token()).await;
             let worker = worker.with_context(|| format!("starting worker {name}"))?;
             worker.spawn(worker.clone().watch_assignments(count.clone()));
             worker.spawn(worker.clone().renew());
@@ -64,6 +65,7 @@ impl SimulatedWorkers {
 async fn start_worker(
     config: &SimulatedWorkersConfig,
     name: &str,
+    commands: InstantCommands,
     stop: CancellationToken,
 ) -> Result<Arc<Worker>> {
     let identity = config.authority.identity(Role::Worker, name)?;
@@ -88,6 +90,7 @@ async fn start_worker(
     };
     let snapshots = SnapshotStore { store: config.store.clone(), class };
     let routes = Routes::new(BuilderServer::new(InstantBuilder(snapshots.clone())));
+    let routes = routes.add_service(commands);
     tokio::spawn(Listener::secure(socket, &identity).serve(routes, stop.clone()));
     let schedulers = Schedulers::new(&Dialer::secure(&identity), &config.schedulers)?;
     Ok(Arc::new(Worker { info, schedulers, snapshots, stop, pooled: Default::default() }))

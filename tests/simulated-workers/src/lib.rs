@@ -4,6 +4,7 @@
 //! its connections, its calls, and the small images that it uploads.
 
 mod builds;
+mod commands;
 mod fleet;
 mod images;
 mod worker;
