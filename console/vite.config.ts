@@ -1,0 +1,33 @@
+import { fileURLToPath } from "node:url";
+import react from "@vitejs/plugin-react";
+import { defineConfig } from "vite";
+import headers from "./headers.json" with { type: "json" };
+import { sizeBudget } from "./size-budget.ts";
+
+// `npm run dev` and `npm run preview` pass the API's requests on to a running gateway.
+const gateway = new URL(process.env.COPPICE_URL ?? "http://127.0.0.1:7878");
+const ports = `${gateway.protocol}//*.localhost:${gateway.port}`;
+
+export default defineConfig({
+  base: "/console/",
+  plugins: [react(), sizeBudget(300 * 1024)],
+  resolve: {
+    alias: {
+      "@coppice/sdk": fileURLToPath(new URL("../sdk/typescript/src/index.ts", import.meta.url)),
+    },
+  },
+  build: {
+    // The styles need `light-dark()`, nesting and popovers.
+    target: ["chrome123", "firefox128", "safari17.5"],
+    assetsInlineLimit: 0,
+    modulePreload: { polyfill: false },
+    reportCompressedSize: false,
+    license: { fileName: "licenses.txt" },
+  },
+  server: { proxy: { "/v1": gateway.origin } },
+  preview: {
+    headers: Object.fromEntries(
+      Object.entries(headers).map(([name, value]) => [name, value.replace("{ports}", ports)]),
+    ),
+  },
+});
