@@ -9,9 +9,10 @@ use crate::{
     host::Vmm,
     lab,
     process::Run,
-    release,
+    projects, release,
     root::{self, Cache},
-    system, tools,
+    system::{self, Depth},
+    tools,
     workspace::{BinDir, Binaries},
 };
 
@@ -76,6 +77,7 @@ fn on_this_host(bin: &BinDir, options: &Options, earlier: Option<EarlierBuild>) 
     tools::packages(&[tools::ETCD, tools::FUSE, tools::RCLONE, tools::RESTIC])?;
     let cache = Cache::open()?;
     let mut variables = system::prepare(bin, Vmm::best(), &cache)?;
+    variables.extend(projects::prepare(Depth { full: false })?);
     if let Some(EarlierBuild { binary, is_baseline }) = earlier {
         system::fill_for_earlier_build(&cache, &binary)?;
         variables.push(("COPPICE_TEST_RELEASED_BINARY", binary.into()));

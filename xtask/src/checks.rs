@@ -14,13 +14,14 @@ use anyhow::{Context, Result, ensure};
 use crate::{
     demo,
     dev::Seed,
+    e2b_sdks,
     host::Vmm,
-    lab, playbooks,
+    install_tests, lab, playbooks,
     process::{Run, wait_for},
-    release, root, s3_servers, sdks,
-    system::{self, Depth},
+    projects, root, s3_servers,
+    system::{self, Depth, Selection},
     tools,
-    workspace::{self, BinDir, Binaries, cargo},
+    workspace::{self, BinDir, Binaries, cargo, cargo_with_console},
 };
 
 /// The simulation's own tests. They wait for the optimised build, as a debug one takes minutes.
@@ -34,9 +35,12 @@ pub fn all(depth: Depth) -> Result<()> {
         s3_servers::minio()?;
         tools::lab_firecracker().map(drop)
     })?;
+    steps.run("console", projects::console)?;
     // The steps before it leave cores idle, as they wait for one crate, a download or a timer.
     let mut early_build = Binaries::start_building_for_checks()?;
+    steps.run("install packages", || projects::prepare(depth))?;
     lint_steps(&mut steps)?;
+    steps.run("Python and TypeScript tests", projects::unit_tests)?;
     let minio = s3_servers::minio()?;
     let name = if minio.is_some() { "crate tests" } else { "crate tests, without MinIO" };
     steps.run(name, || crate_tests(depth, minio))?;
@@ -46,19 +50,27 @@ pub fn all(depth: Depth) -> Result<()> {
         Binaries::for_checks()
     })?;
     let seed = steps.run("base template", || Seed::prepare(&bin))?;
-    steps.run("system tests on QEMU", || system::on_qemu(&bin, Some(&seed), depth, &[]))?;
-    // The lab VM has one CPU, so the simulation has the others.
-    steps.run("Firecracker and simulation", || {
+    steps.run("system tests on QEMU", || {
+        system::on_qemu(&bin, Some(&seed), depth, Selection::AllButSuites, Command::run)
+    })?;
+    // The lab VM has one CPU, so the suites and the simulation have the others.
+    steps.run("Firecracker, suites, simulation", || {
         thread::scope(|scope| {
-            let simulation = scope.spawn(|| simulate_in_background(&bin));
+            let others = scope.spawn(|| {
+                let suites =
+                    system::on_qemu(&bin, Some(&seed), depth, Selection::Suites, |tests| {
+                        run_in_background("the suites", tests.arg("--test-threads=1"))
+                    });
+                suites.and(simulate_in_background(&bin))
+            });
             lab::run(&bin, &seed, depth, &lab::Options::default(), &[])?;
-            simulation.join().expect("running a program does not panic")
+            others.join().expect("running a program does not panic")
         })
     })?;
     if depth.full {
         steps.run("demo", || demo::show(&bin))?;
         steps.run("playbooks", || playbooks::test(&bin, &[]))?;
-        steps.run("install tests", release::test_installs)?;
+        steps.run("install tests", install_tests::run)?;
     }
     Ok(())
 }
@@ -67,20 +79,24 @@ pub fn simulate(bin: &BinDir, arguments: &[String]) -> Result<()> {
     Command::new(bin.program("simulate")?).args(arguments).run()
 }
 
-/// Runs the simulation's own tests and then its seeds. Each prints its report only at its end, so
-/// that it interrupts no other output.
+/// Runs the simulation's own tests and then its seeds.
 fn simulate_in_background(bin: &BinDir) -> Result<()> {
     let program = bin.program("simulate")?;
-    let mut tests = cargo(&["test", "--locked", "--workspace", "--test", "simulation"]);
+    let mut tests =
+        cargo_with_console(&["test", "--locked", "--workspace", "--test", "simulation"])?;
     tests.env("COPPICE_TEST_SIMULATE", &program).args(["--", "--test-threads=1", SIMULATION_TESTS]);
     let mut seeds = Command::new("nice");
     seeds.arg("-n19").arg(program);
-    for mut command in [tests, seeds] {
-        let output = command.output()?;
-        io::stdout().write_all(&output.stdout)?;
-        io::stderr().write_all(&output.stderr)?;
-        ensure!(output.status.success(), "the simulation failed ({})", output.status);
-    }
+    run_in_background("the simulation's tests", &mut tests)?;
+    run_in_background("the simulation", &mut seeds)
+}
+
+/// Prints a program's output only at its end, so that it interrupts no other's.
+fn run_in_background(what: &str, command: &mut Command) -> Result<()> {
+    let output = command.output()?;
+    io::stdout().write_all(&output.stdout)?;
+    io::stderr().write_all(&output.stderr)?;
+    ensure!(output.status.success(), "{what} failed ({})", output.status);
     Ok(())
 }
 
@@ -91,7 +107,7 @@ pub fn lint() -> Result<()> {
 fn lint_steps(steps: &mut Steps) -> Result<()> {
     steps.run("rustfmt", || cargo(&["fmt", "--all", "--check"]).run())?;
     steps.run("shellcheck", || {
-        tools::packages(&[tools::GIT, tools::SHELLCHECK])?;
+        tools::packages(&[tools::SHELLCHECK])?;
         on_files("shellcheck", &[], &["*.sh", ".ci/run"])
     })?;
     steps.run("ruff", || {
@@ -104,22 +120,24 @@ fn lint_steps(steps: &mut Steps) -> Result<()> {
         on_files("promtool", &["check", "rules"], &["monitoring/alerts.yml"])?;
         on_files("promtool", &["test", "rules"], &["monitoring/alerts.test.yml"])
     })?;
-    steps.run("biome", sdks::lint)?;
+    steps.run("biome", || {
+        e2b_sdks::biome()?.current_dir(workspace::root()).args(["ci", "--error-on-warnings"]).run()
+    })?;
+    steps.run("tsc", projects::check_typescript)?;
     steps.run("ansible-lint", playbooks::lint)?;
-    steps.run("mypy", || tools::mypy()?.current_dir(workspace::root()).run())?;
+    steps.run("mypy", || {
+        tools::mypy()?.current_dir(workspace::root()).run()?;
+        projects::check_python()
+    })?;
     steps.run("clippy", || {
-        cargo(&["clippy", "--locked", "--workspace", "--all-targets", "--", "-D", "warnings"]).run()
+        let mut clippy = cargo_with_console(&["clippy", "--locked", "--workspace"])?;
+        clippy.args(["--all-targets", "--", "-D", "warnings"]).run()
     })
 }
 
 /// Runs a linter on the project's files that match `patterns`, committed or not.
 fn on_files(linter: impl AsRef<OsStr>, arguments: &[&str], patterns: &[&str]) -> Result<()> {
-    let listing = Command::new("git")
-        .current_dir(workspace::root())
-        .args(["ls-files", "-z", "--cached", "--others", "--exclude-standard"])
-        .args(patterns)
-        .read()?;
-    let files = listing.split('\0').filter(|file| workspace::root().join(file).is_file());
+    let files = workspace::files(patterns)?;
     Command::new(linter).current_dir(workspace::root()).args(arguments).args(files).run()
 }
 
@@ -135,7 +153,7 @@ fn crate_tests(depth: Depth, minio: Option<PathBuf>) -> Result<()> {
         tools::MICROSOCKS,
         tools::SQUID,
     ])?;
-    let mut test = cargo(&["test", "--locked", "--workspace"]);
+    let mut test = cargo_with_console(&["test", "--locked", "--workspace"])?;
     test.env("COPPICE_TEST_SEAWEEDFS", s3_servers::seaweedfs()?).envs(depth.variable());
     if !root::is_root() {
         root::ask("run the tests that make mounts, namespaces and files of other users")?;
@@ -172,9 +190,9 @@ impl Drop for Steps {
     fn drop(&mut self) {
         eprintln!();
         for (name, time, verdict) in &self.0 {
-            eprintln!("{name:<28} {:>7.1} s  {verdict}", time.as_secs_f64());
+            eprintln!("{name:<32} {:>7.1} s  {verdict}", time.as_secs_f64());
         }
         let total: Duration = self.0.iter().map(|(_, time, _)| *time).sum();
-        eprintln!("{:<28} {:>7.1} s", "total", total.as_secs_f64());
+        eprintln!("{:<32} {:>7.1} s", "total", total.as_secs_f64());
     }
 }

@@ -2,6 +2,7 @@
 
 use std::{
     env,
+    ffi::OsStr,
     fs::{self, File, Permissions},
     os::unix::fs::PermissionsExt,
     path::{self, Path, PathBuf},
@@ -94,17 +95,37 @@ impl Dev {
 
     /// A client command aimed at this server and no other.
     pub fn client(&self, arguments: &[&str]) -> Result<Command> {
-        let server = self.server.as_ref().context("`coppice dev` is not running")?;
-        let mut command = Command::new(&self.binary);
-        command.args(arguments).envs(server.variables.iter().cloned());
+        let mut command = self.program(&self.binary)?;
+        command.args(arguments);
+        Ok(command)
+    }
+
+    /// Any program, with the variables that aim a client at this server.
+    pub fn program(&self, program: impl AsRef<OsStr>) -> Result<Command> {
+        let mut command = Command::new(program);
+        command.envs(self.variables()?.iter().cloned());
         command.current_dir(self.scratch()).stdin(Stdio::null());
         Ok(command)
     }
 
+    pub fn url(&self) -> Result<&str> {
+        let url = self.variables()?.iter().find(|(name, _)| name == "COPPICE_URL");
+        Ok(url.context("`coppice dev` gave no URL")?.1.trim_end_matches('/'))
+    }
+
+    fn variables(&self) -> Result<&[(String, String)]> {
+        Ok(&self.server.as_ref().context("`coppice dev` is not running")?.variables)
+    }
+
     /// Runs one command in a sandbox, which builds the `base` template if need be.
     pub fn smoke_test(&self) -> Result<()> {
-        let answer = self.explain(self.client(&["run", "--", "uname"])?.read())?;
-        ensure!(answer == "Linux", "`coppice run -- uname` printed {answer:?}");
+        self.expect_uname(&mut self.client(&["run", "--", "uname"])?)
+    }
+
+    /// Runs a client that must print the output of `uname` in a sandbox.
+    pub fn expect_uname(&self, client: &mut Command) -> Result<()> {
+        let answer = self.explain(client.read())?;
+        ensure!(answer == "Linux", "`uname` in a sandbox printed {answer:?}");
         Ok(())
     }
 

@@ -4,14 +4,17 @@ mod bench;
 mod checks;
 mod demo;
 mod dev;
+mod e2b_sdks;
 mod host;
+mod install_tests;
 mod lab;
+mod node;
 mod playbooks;
 mod process;
+mod projects;
 mod release;
 mod root;
 mod s3_servers;
-mod sdks;
 mod system;
 mod test_images;
 mod tools;
@@ -22,7 +25,12 @@ use std::{path::PathBuf, process::ExitCode};
 use anyhow::Result;
 use clap::Parser;
 
-use crate::{dev::Seed, system::Depth, workspace::Binaries};
+use crate::{
+    dev::Seed,
+    process::Run,
+    system::{Depth, Selection},
+    workspace::Binaries,
+};
 
 /// The project's tasks. Each installs what it lacks, and asks for root only where it must.
 #[derive(Parser)]
@@ -82,7 +90,7 @@ enum Task {
         #[arg(allow_hyphen_values = true)]
         arguments: Vec<String>,
     },
-    /// Install Coppice in each supported way, and run a sandbox with each result
+    /// Install Coppice and its SDKs in each supported way, and run a sandbox with each result
     InstallTest,
     /// Build the release archive in target/dist
     Release,
@@ -106,7 +114,9 @@ impl Task {
             Self::Test { depth } => checks::all(depth),
             Self::Lint => checks::lint(),
             Self::System { binaries, depth, filter } => {
-                system::on_qemu(&binaries.for_tests()?, None, depth, &filter)
+                system::on_qemu(&binaries.for_tests()?, None, depth, Selection::All, |tests| {
+                    tests.args(system::harness_arguments(2, &filter)).run()
+                })
             }
             Self::Lab { binaries, depth, options, filter } => {
                 let bin = binaries.for_tests()?;
@@ -116,7 +126,7 @@ impl Task {
             Self::Simulate { arguments } => {
                 checks::simulate(&Binaries::default().simulation()?, &arguments)
             }
-            Self::InstallTest => release::test_installs(),
+            Self::InstallTest => install_tests::run(),
             Self::Release => release::archive().map(|path| println!("{}", path.display())),
             Self::Bench { binaries, options } => bench::run(&binaries, &options),
         }

@@ -3,8 +3,6 @@
 use std::{
     env,
     ffi::OsString,
-    fs,
-    hash::{DefaultHasher, Hash, Hasher},
     path::{Path, PathBuf},
     process::Command,
 };
@@ -76,9 +74,7 @@ fn sources() -> PathBuf {
 
 /// A folder of tools that is made again whenever `source` changes.
 fn made_from(name: &str, source: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
-    let mut digest = DefaultHasher::new();
-    fs::read(source)?.hash(&mut digest);
-    tools::once(&format!("{name}-{:016x}", digest.finish()), fill)
+    tools::once(&format!("{name}-{}", tools::fingerprint([source.into()])?), fill)
 }
 
 fn ansible() -> Result<PathBuf> {

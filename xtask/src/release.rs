@@ -1,17 +1,12 @@
-//! The release archive, and proof that each way of installing Coppice gives one that works.
+//! The release archive, and a build of the last release.
 
-use std::{
-    fs,
-    path::{Path, PathBuf},
-    process::Command,
-};
+use std::{fs, path::PathBuf, process::Command};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use crate::{
-    dev::Dev,
-    host::Vmm,
     process::Run,
+    projects,
     root::Scratch,
     tools,
     workspace::{self, BinDir, Binaries, cargo},
@@ -20,7 +15,7 @@ use crate::{
 /// The commit that users run, from which every upgrade must work.
 const LAST_RELEASE: &str = "0043ee2";
 
-const NAME: &str = concat!("coppice-", env!("CARGO_PKG_VERSION"), "-x86_64-linux");
+pub const NAME: &str = concat!("coppice-", env!("CARGO_PKG_VERSION"), "-x86_64-linux");
 
 /// Each shell, and the file name that it looks for.
 const COMPLETIONS: [(&str, &str); 3] =
@@ -28,6 +23,8 @@ const COMPLETIONS: [(&str, &str); 3] =
 
 /// Builds the archive, with its checksum beside it.
 pub fn archive() -> Result<PathBuf> {
+    let console = projects::console()?;
+    ensure!(console.join("index.html").is_file(), "there is no console in {}", console.display());
     let binary = Binaries::default().product()?.program("coppice")?;
     let dist = workspace::target().join("dist");
     let contents = dist.join(NAME);
@@ -50,6 +47,8 @@ pub fn archive() -> Result<PathBuf> {
         fs::create_dir_all(copy.parent().expect("it is in a folder"))?;
         fs::copy(workspace::root().join(name), copy)?;
     }
+    fs::create_dir(contents.join("sdk"))?;
+    projects::package_sdks(&contents.join("sdk"))?;
     for (shell, name) in COMPLETIONS {
         let file = fs::File::create(contents.join("completions").join(name))?;
         Command::new(&binary).args(["completions", shell]).stdout(file).run()?;
@@ -87,43 +86,4 @@ pub fn build_last() -> Result<BinDir> {
         Ok(())
     })?;
     Ok(BinDir(dir))
-}
-
-pub fn test_installs() -> Result<()> {
-    let checkout = workspace::root().display();
-    test_install("the release archive", unpack)?;
-    test_install("a path", |dir| cargo_install(dir, &["--path", &format!("{checkout}/cli")]))?;
-    test_install("git", |dir| {
-        // Nothing of the checkout's build serves a clone, and what is tested is the packaging.
-        cargo_install(dir, &["--debug", "--git", &format!("file://{checkout}"), "coppice"])
-    })
-}
-
-fn test_install(source: &str, install: impl FnOnce(&Path) -> Result<PathBuf>) -> Result<()> {
-    eprintln!("Installing from {source}");
-    let scratch = Scratch::new("install")?;
-    let works = install(scratch.path()).and_then(|binary| {
-        let mut dev = Dev::launch(&binary, Vmm::Qemu)?;
-        dev.smoke_test()?;
-        dev.stop()
-    });
-    works.with_context(|| format!("installing from {source}"))
-}
-
-fn unpack(dir: &Path) -> Result<PathBuf> {
-    let archive = archive()?;
-    Command::new("sha256sum")
-        .current_dir(archive.parent().expect("it is in a folder"))
-        .args(["--check", &format!("{NAME}.tar.gz.sha256")])
-        .run()?;
-    Command::new("tar").current_dir(dir).arg("-xf").arg(archive).run()?;
-    Ok(dir.join(NAME).join("coppice"))
-}
-
-/// Runs outside the checkout as a user's would, but shares its compiled dependencies.
-fn cargo_install(dir: &Path, source: &[&str]) -> Result<PathBuf> {
-    let mut install = cargo(&["install", "--locked"]);
-    install.current_dir(dir).args(source).arg("--root").arg(dir);
-    install.arg("--target-dir").arg(workspace::target()).run()?;
-    Ok(dir.join("bin/coppice"))
 }

@@ -1,17 +1,18 @@
 //! The system tests and the fleet, run on this host.
 
-use std::{ffi::OsString, fs, path::Path, time::Duration};
+use std::{ffi::OsString, fs, path::Path, process::Command, time::Duration};
 
 use anyhow::{Result, ensure};
 
 use crate::{
     dev::{Seed, WHY_ROOT},
+    e2b_sdks,
     host::Vmm,
     process::{self, BackgroundProcess, Run},
-    release,
+    projects, release,
     root::{self, Cache},
-    s3_servers, sdks, test_images, tools,
-    workspace::BinDir,
+    s3_servers, test_images, tools,
+    workspace::{self, BinDir},
 };
 
 const INTERPRETER: &str = "code-interpreter-v1";
@@ -30,30 +31,61 @@ impl Depth {
     }
 }
 
-pub fn on_qemu(bin: &BinDir, seed: Option<&Seed>, depth: Depth, filter: &[String]) -> Result<()> {
+/// Which system tests to run. The suites are those in Python and TypeScript that need no fleet.
+#[derive(Clone, Copy)]
+pub enum Selection {
+    All,
+    Suites,
+    AllButSuites,
+}
+
+impl Selection {
+    fn variable(self) -> Option<(&'static str, OsString)> {
+        let flag = match self {
+            Self::All => return None,
+            Self::Suites => "1",
+            Self::AllButSuites => "0",
+        };
+        Some(("COPPICE_TEST_SUITES", flag.into()))
+    }
+}
+
+/// Prepares the system tests, and gives their command to `run`, which may add arguments.
+pub fn on_qemu(
+    bin: &BinDir,
+    seed: Option<&Seed>,
+    depth: Depth,
+    selection: Selection,
+    run: impl FnOnce(&mut Command) -> Result<()>,
+) -> Result<()> {
     // The network tests make what they serve with these.
     tools::packages(&[tools::GIT, tools::IP, tools::PYTHON, tools::SQUID])?;
     tools::packages(&[tools::BUILDAH, tools::BUSYBOX, tools::HAPROXY, tools::REGISTRY])?;
     if depth.full {
-        tools::packages(&[tools::CHROMIUM, tools::NODE, tools::PROMETHEUS, tools::SSH])?;
+        tools::packages(&[tools::NODE, tools::PROMETHEUS, tools::SSH])?;
     }
     let cache = Cache::open()?;
     let mut variables = prepare(bin, Vmm::Qemu, &cache)?;
     if depth.full {
         fill(&cache, &bin.program("coppice")?, INTERPRETER)?;
         fill(&cache, &bin.program("coppice")?, E2B_BASE)?;
-        variables.push(("COPPICE_TEST_VITE", sdks::install_vite()?.into()));
+        variables.push(("COPPICE_TEST_VITE", e2b_sdks::install_vite()?.into()));
         let released = release::build_last()?.program("coppice")?;
         fill_for_earlier_build(&cache, &released)?;
         variables.push(("COPPICE_TEST_RELEASED_BINARY", released.into()));
         variables.push(("COPPICE_TEST_IMAGES", test_images::install()?.into()));
     }
     variables.extend(depth.variable());
-    variables.push(("COPPICE_TEST_SDKS", sdks::install()?.into()));
+    variables.extend(selection.variable());
+    variables.push(("COPPICE_TEST_SDKS", e2b_sdks::install()?.into()));
     variables.extend(seed.map(|seed| ("COPPICE_TEST_SEED_DIR", seed.path().into())));
-    root::command(WHY_ROOT, &variables, bin.program("system-tests")?)?
-        .args(harness_arguments(2, filter))
-        .run()
+    variables.extend(projects::prepare(depth)?);
+    let output = workspace::target().join("test-output");
+    fs::create_dir_all(&output)?;
+    variables.push(("COPPICE_TEST_OUTPUT", output.clone().into()));
+    let outcome = run(&mut root::command(WHY_ROOT, &variables, bin.program("system-tests")?)?);
+    root::chown_to_user(&output);
+    outcome
 }
 
 /// The user's arguments, and a number of threads unless they chose one.

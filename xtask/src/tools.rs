@@ -2,6 +2,7 @@
 
 use std::{
     fs,
+    hash::{DefaultHasher, Hash, Hasher},
     path::{Path, PathBuf},
     process::Command,
 };
@@ -48,6 +49,9 @@ const TEMPLATE_BUILDING: [Package; 5] = [
     ("xz", "xz-utils"),
     ("/usr/share/keyrings/debian-archive-keyring.gpg", "debian-archive-keyring"),
 ];
+
+/// With these, pip takes only the packages that it is given, and runs none of their code.
+pub const PINNED_WHEELS: [&str; 2] = ["--no-deps", "--only-binary=:all:"];
 
 const RUFF: &str = "ruff==0.14.0";
 /// mypy and all that it needs, then the interpreter's libraries that have types worth checking.
@@ -165,12 +169,8 @@ fn firecracker() -> Result<()> {
 
 /// The folder `target/tools/NAME`, which `fill` is given afresh until it has once succeeded.
 pub fn once(name: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
-    let tools = workspace::target().join("tools");
-    fs::create_dir_all(&tools)?;
-    // Two tasks may run at once.
-    let lock = fs::File::create(tools.join(format!(".{name}.lock")))?;
-    lock.lock()?;
-    let dir = tools.join(name);
+    let _lock = lock(name)?;
+    let dir = directory().join(name);
     let done = dir.join(".installed");
     if !done.exists() {
         eprintln!("Installing {name} in {}", dir.display());
@@ -182,6 +182,50 @@ pub fn once(name: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBu
         fs::write(done, "")?;
     }
     Ok(dir)
+}
+
+/// Runs `make`, unless `output` exists and was made from the files that `inputs` match today.
+pub fn when_changed(
+    output: &Path,
+    inputs: &[&str],
+    make: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    let name = output.strip_prefix(workspace::root()).unwrap_or(output).to_string_lossy();
+    let flat_name = name.replace('/', "-");
+    let _lock = lock(&flat_name)?;
+    let stamp = directory().join(format!(".{flat_name}.inputs"));
+    let current =
+        fingerprint(workspace::files(inputs)?.iter().map(|it| workspace::root().join(it)))?;
+    if output.exists() && fs::read_to_string(&stamp).is_ok_and(|last| last == current) {
+        return Ok(());
+    }
+    eprintln!("Making {name}");
+    // An attempt that fails may leave half an output, which no inputs must match.
+    fs::write(&stamp, "")?;
+    make().with_context(|| format!("cannot make {name}"))?;
+    Ok(fs::write(stamp, current)?)
+}
+
+/// A short digest of the files' contents.
+pub fn fingerprint(files: impl IntoIterator<Item = PathBuf>) -> Result<String> {
+    let mut hasher = DefaultHasher::new();
+    for file in files {
+        let content = fs::read(&file).with_context(|| format!("cannot read {}", file.display()))?;
+        content.hash(&mut hasher);
+    }
+    Ok(format!("{:016x}", hasher.finish()))
+}
+
+fn directory() -> PathBuf {
+    workspace::target().join("tools")
+}
+
+/// Keeps other tasks from making the same thing, until the file is closed.
+fn lock(name: &str) -> Result<fs::File> {
+    fs::create_dir_all(directory())?;
+    let file = fs::File::create(directory().join(format!(".{name}.lock")))?;
+    file.lock()?;
+    Ok(file)
 }
 
 pub fn from_conda(micromamba: &Path, package: &str, dir: &Path) -> Result<()> {
@@ -198,7 +242,28 @@ pub fn pip(action: &str) -> Result<Command> {
     packages(&[PIP])?;
     let mut pip = Command::new("pip3");
     pip.env("PIP_ROOT_USER_ACTION", "ignore");
-    pip.args([action, "--quiet", "--no-deps", "--only-binary=:all:"]);
+    pip.args([action, "--quiet"]).args(PINNED_WHEELS);
+    Ok(pip)
+}
+
+/// Python of a version such as `3.12`, from conda-forge. Without micromamba it is the system's.
+pub fn python(version: &str) -> Result<PathBuf> {
+    let Some(micromamba) = host::find("micromamba") else {
+        eprintln!("Without micromamba, this system's Python stands in for Python {version}.");
+        return Ok("python3".into());
+    };
+    let package = format!("python={version}");
+    let dir = once(&format!("python-{version}"), |dir| from_conda(&micromamba, &package, dir))?;
+    Ok(dir.join("bin/python3"))
+}
+
+/// Creates an empty virtual environment of `python`, and returns a `pip install` into it.
+pub fn pip_in_environment(python: &Path, dir: &Path) -> Result<Command> {
+    packages(&[PIP, PYTHON])?;
+    // A pip of its own would take another Debian package.
+    Command::new(python).args(["-m", "venv", "--clear", "--without-pip"]).arg(dir).run()?;
+    let mut pip = Command::new("pip3");
+    pip.arg("--python").arg(dir.join("bin/python")).args(["install", "--quiet"]);
     Ok(pip)
 }
 

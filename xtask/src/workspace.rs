@@ -9,7 +9,10 @@ use std::{
 
 use anyhow::{Result, ensure};
 
-use crate::process::{BackgroundProcess, Run};
+use crate::{
+    process::{BackgroundProcess, Run},
+    projects, tools,
+};
 
 pub fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is inside the workspace")
@@ -21,6 +24,25 @@ pub fn target() -> PathBuf {
 
 pub fn script(name: &str) -> PathBuf {
     root().join("xtask/scripts").join(name)
+}
+
+/// The project's files that match git's `patterns`, committed or not, relative to the root.
+pub fn files(patterns: &[&str]) -> Result<Vec<String>> {
+    tools::packages(&[tools::GIT])?;
+    let listing = Command::new("git")
+        .current_dir(root())
+        .args(["ls-files", "-z", "--cached", "--others", "--exclude-standard"])
+        .args(patterns)
+        .read()?;
+    let files = listing.split('\0').filter(|file| root().join(file).is_file());
+    Ok(files.map(str::to_owned).collect())
+}
+
+/// Cargo for a command that compiles the product. They all share one build of the console.
+pub fn cargo_with_console(arguments: &[&str]) -> Result<Command> {
+    let mut cargo = cargo(arguments);
+    cargo.env(projects::CONSOLE_DIR, projects::console()?);
+    Ok(cargo)
 }
 
 pub fn cargo(arguments: &[&str]) -> Command {
@@ -73,6 +95,7 @@ impl Binaries {
     pub fn start_building_for_checks() -> Result<BackgroundProcess> {
         let wrappers = [BackgroundProcess::launcher().into(), "nice".into(), "-n19".into()];
         let mut build = cargo_under(&wrappers, &["build", "--locked", "--profile", "system"]);
+        build.env(projects::CONSOLE_DIR, projects::console()?);
         BackgroundProcess::start(build.args(checked_programs()).stderr(Stdio::null()))
     }
 
@@ -92,7 +115,9 @@ impl Binaries {
             return Ok(BinDir(path::absolute(dir)?));
         }
         if !self.no_build {
-            cargo(&["build", "--locked", "--profile", profile]).args(arguments).run()?;
+            cargo_with_console(&["build", "--locked", "--profile", profile])?
+                .args(arguments)
+                .run()?;
         }
         Ok(BinDir(target().join(profile)))
     }
