@@ -250,6 +250,12 @@ impl Dev {
         self.endpoint().key
     }
 
+    /// The variables of its `env` file, which point any client at it.
+    pub fn variables(&self) -> Result<Vec<(String, String)>> {
+        let text = fs::read_to_string(self.path("env"))?;
+        Ok(exports(&text).map(|(name, value)| (name.into(), value.into())).collect())
+    }
+
     /// A path in its data directory.
     pub fn path(&self, name: &str) -> PathBuf {
         self.root.path().join("data").join(name)
@@ -320,13 +326,17 @@ impl Cluster for Dev {
     }
 }
 
+fn exports(env: &str) -> impl Iterator<Item = (&str, &str)> {
+    let pairs = env.lines().filter_map(|line| line.strip_prefix("export ")?.split_once('='));
+    pairs.map(|(name, value)| (name, value.trim_matches(['\'', '"'])))
+}
+
 impl Endpoint {
     /// `None` until the `env` file is whole.
     fn read(env: &str) -> Result<Option<Self>> {
         let value = |name: &str| {
-            let prefix = format!("export {name}=");
-            let value = env.lines().find_map(|line| line.strip_prefix(&prefix))?;
-            env.ends_with('\n').then(|| value.trim_matches(['\'', '"']).to_owned())
+            let (_, value) = exports(env).find(|(exported, _)| *exported == name)?;
+            env.ends_with('\n').then(|| value.to_owned())
         };
         let (Some(url), Some(key)) = (value("COPPICE_URL"), value("COPPICE_API_KEY")) else {
             return Ok(None);

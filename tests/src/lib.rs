@@ -1,5 +1,6 @@
 //! The harness for system tests and benchmarks: a real `coppice dev` or fleet, a real S3 server
-//! behind a fault-injecting proxy, and a view of them from the host. It needs root and no checkout.
+//! behind a fault-injecting proxy, and a view of them from the host. It needs root. Only the
+//! Python and TypeScript suites need a checkout.
 //!
 //! | Variable | Meaning | Default |
 //! |---|---|---|
@@ -10,8 +11,12 @@
 //! | `COPPICE_TEST_SEAWEEDFS` | The S3 server | `weed` on `PATH` |
 //! | `COPPICE_TEST_PATIENCE` | Multiplies every deadline | 1 |
 //! | `COPPICE_TEST_SEED_DIR` | A stopped data directory that has the base disk | none |
-//! | `COPPICE_TEST_SDKS` | E2B's SDKs, as `xtask/src/sdks.rs` installs them | none |
+//! | `COPPICE_TEST_SDKS` | E2B's SDKs, as `xtask/src/e2b_sdks.rs` installs them | none |
 //! | `COPPICE_TEST_VITE` | Vite, installed by the same file | none |
+//! | `COPPICE_TEST_CHECKOUT` | The checkout, as `xtask/src/projects.rs` prepares it | none |
+//! | `COPPICE_TEST_NODE` | The `node` that runs TypeScript suites | none |
+//! | `COPPICE_TEST_OUTPUT` | Where suites leave screenshots and traces | nowhere |
+//! | `COPPICE_TEST_SUITES` | `1` keeps only the suites, and `0` only the other tests | both |
 //! | `COPPICE_TEST_FULL` | `1` adds the slowest tests | |
 //! | `COPPICE_TEST_BRIEF` | `1` keeps only a short pass over every driver path | |
 //! | `COPPICE_TEST_IN_LAB` | `1` says that this host is itself emulated | |

@@ -1,6 +1,10 @@
 //! The settings that environment variables give a test run.
 
-use std::{env, path::PathBuf, sync::OnceLock};
+use std::{
+    env,
+    path::{Path, PathBuf},
+    sync::OnceLock,
+};
 
 use anyhow::{Context, Result, ensure};
 
@@ -18,6 +22,11 @@ pub struct Settings {
     pub seed_dir: Option<PathBuf>,
     pub sdks: Option<PathBuf>,
     pub vite: Option<PathBuf>,
+    checkout: Option<PathBuf>,
+    node: Option<PathBuf>,
+    pub output: Option<PathBuf>,
+    /// Whether to run only the suites, or only the other tests. `None` runs both.
+    pub suites: Option<bool>,
     pub full: bool,
     pub brief: bool,
     pub in_lab: bool,
@@ -43,6 +52,16 @@ impl Settings {
         Ok(())
     }
 
+    /// The checkout, in which the Python and TypeScript projects have their packages installed.
+    pub fn checkout(&self) -> Result<&Path> {
+        self.checkout.as_deref().context("COPPICE_TEST_CHECKOUT is not set; `cargo xtask` sets it")
+    }
+
+    /// The `node` program.
+    pub fn node(&self) -> Result<&Path> {
+        self.node.as_deref().context("COPPICE_TEST_NODE is not set; `cargo xtask` sets it")
+    }
+
     fn from_env() -> Result<Self> {
         let var = |name| env::var(format!("COPPICE_TEST_{name}")).ok().filter(|it| !it.is_empty());
         let vmm = var("VMM").unwrap_or_else(|| "qemu".into());
@@ -61,6 +80,10 @@ impl Settings {
             seed_dir: var("SEED_DIR").map(PathBuf::from),
             sdks: var("SDKS").map(PathBuf::from),
             vite: var("VITE").map(PathBuf::from),
+            checkout: var("CHECKOUT").map(PathBuf::from),
+            node: var("NODE").map(PathBuf::from),
+            output: var("OUTPUT").map(PathBuf::from),
+            suites: var("SUITES").map(|flag| flag == "1"),
             full: var("FULL").is_some_and(|flag| flag == "1"),
             brief: var("BRIEF").is_some_and(|flag| flag == "1"),
             in_lab: var("IN_LAB").is_some_and(|flag| flag == "1"),

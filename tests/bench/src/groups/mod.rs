@@ -11,6 +11,7 @@ mod pager;
 mod phases;
 mod random_file;
 mod sandbox;
+mod sdks;
 mod snapshot;
 mod soak;
 mod timeline;
@@ -90,7 +91,11 @@ const ALL: &[Bench] = &[
     bench!("fleet/failover", Host, consensus::failover::against_etcd),
     bench!("fleet/keys", Host, fleet::keys::one_for_each_visitor),
     bench!("fleet/records", Host, fleet::records::ten_times_as_many),
+    bench!("fleet/console", Host, fleet::console::first_page),
     bench!("fleet/usage", Host, fleet::usage::month_by_label),
+    bench!("sdks/python", Host, sdks::python),
+    bench!("sdks/python-async", Host, sdks::python_async),
+    bench!("sdks/typescript", Host, sdks::typescript),
     bench!("density/bursts", Guests, density::against_last_release),
     bench!("loadtest/plan", Guests, loadtest::prediction),
     bench!("soak/faults", Guests, soak::with_faults),

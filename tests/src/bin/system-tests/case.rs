@@ -47,6 +47,7 @@ pub struct Case {
     pub lane: Lane,
     brief: bool,
     full: bool,
+    suite: bool,
     /// The one VMM that it runs on.
     only_on: Option<&'static str>,
 }
@@ -60,7 +61,7 @@ impl Case {
             // The lab VM has no HAProxy, and one CPU would not carry a fleet.
             Body::Fleet(_) => (Lane::Fleet, Some("qemu")),
         };
-        Self { name, body, lane, brief: false, full: false, only_on }
+        Self { name, body, lane, brief: false, full: false, suite: false, only_on }
     }
 
     /// Gives the test the shared `coppice dev` to itself, to measure it or to look at its whole
@@ -90,6 +91,12 @@ impl Case {
         Self { only_on: Some("qemu"), ..self }
     }
 
+    /// For a test that runs a [`Suite`](crate::suite::Suite). `cargo xtask test` runs these on QEMU
+    /// while the lab VM leaves a core free, except on the fleet, which is too slow to start twice.
+    pub fn suite(self) -> Self {
+        Self { suite: self.lane != Lane::Fleet, ..self.qemu_only() }
+    }
+
     /// For a test of behaviour that is specific to Firecracker.
     pub fn firecracker_only(self) -> Self {
         Self { only_on: Some("firecracker"), ..self }
@@ -105,6 +112,7 @@ impl Case {
 pub fn schedule(mut cases: Vec<Case>, settings: &Settings) -> Vec<Case> {
     cases.retain(|case| if settings.brief { case.brief } else { settings.full || !case.full });
     cases.retain(|case| case.only_on.is_none_or(|vmm| settings.vmm == vmm));
+    cases.retain(|case| settings.suites.is_none_or(|wanted| case.suite == wanted));
     if settings.brief {
         // In the lab VM, each further `coppice dev` takes minutes to boot its template.
         cases.iter_mut().for_each(|case| case.lane = Lane::Isolated);

@@ -7,12 +7,14 @@
 mod case;
 mod browser;
 mod building;
+mod e2b_sdks;
 mod egress;
 mod fixtures;
+mod fleet_control;
 mod fleet_env;
-mod sdks;
 mod search;
 mod small_disk;
+mod suite;
 mod test_env;
 mod topics;
 

@@ -72,6 +72,11 @@ impl TestEnv {
         SandboxFilter::default().label(OWNER_LABEL, &self.owner)
     }
 
+    /// The value of the label `test` on this test's sandboxes.
+    pub fn owner(&self) -> &str {
+        &self.owner
+    }
+
     pub fn s3(&self) -> &S3Server {
         self.cluster.s3.as_deref().expect("only a breakable test has an S3 server")
     }

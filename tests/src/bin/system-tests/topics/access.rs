@@ -8,7 +8,7 @@ use coppice_client::{
 use coppice_tests::within;
 use reqwest::Method;
 
-use crate::{fixtures::read_until, sdks::pytest, test_env::TestEnv};
+use crate::{e2b_sdks::pytest, fixtures::read_until, test_env::TestEnv};
 
 cases! {
     a_ports_token_and_its_open_stream_end_with_their_key_or_all_together,

@@ -9,8 +9,8 @@ use tokio::{
 };
 
 use crate::{
+    e2b_sdks::pytest,
     fixtures::{assert_mentions, assert_refused},
-    sdks::pytest,
     test_env::TestEnv,
 };
 

@@ -4,8 +4,8 @@
 use anyhow::Result;
 
 use crate::{
+    e2b_sdks::{node_test, pytest},
     egress::{A, B},
-    sdks::{node_test, pytest},
     test_env::TestEnv,
 };
 

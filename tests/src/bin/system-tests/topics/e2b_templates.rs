@@ -4,7 +4,7 @@ use anyhow::Result;
 use coppice_tests::images::ImageBuilder;
 
 use crate::{
-    sdks::{node_test, pytest},
+    e2b_sdks::{node_test, pytest},
     test_env::TestEnv,
 };
 

@@ -10,6 +10,7 @@ mod cli;
 mod collection;
 mod commands;
 mod confinement;
+mod console;
 mod credentials;
 mod dev_servers;
 mod diffs;
@@ -23,6 +24,7 @@ mod events;
 mod files;
 mod fleet;
 mod folders;
+mod frameworks;
 mod free_blocks;
 mod freed_memory;
 mod guides;
@@ -34,6 +36,7 @@ mod interrupted_snapshots;
 mod keys;
 mod lifetime;
 mod loadtest;
+mod mcp;
 mod memory;
 mod mounts;
 mod network;
@@ -44,6 +47,7 @@ mod pools;
 mod ports;
 mod programs;
 mod proxies;
+mod python_sdk;
 mod registries;
 mod restarts;
 mod restores;
@@ -51,6 +55,7 @@ mod runtime;
 mod sandboxes;
 mod scopes;
 mod sharing;
+mod sign_in;
 mod snapshots;
 mod stalled_vcpus;
 mod standby;
@@ -62,6 +67,7 @@ mod templates;
 mod tenant_settings;
 mod timeline_api;
 mod timeline_cli;
+mod typescript_sdk;
 mod undo;
 mod upgrade;
 mod usage;
@@ -77,6 +83,7 @@ pub fn all() -> Vec<Case> {
         sandboxes::cases(),
         bad_input::cases(),
         commands::cases(),
+        console::cases(),
         runtime::cases(),
         output::cases(),
         files::cases(),
@@ -120,6 +127,7 @@ pub fn all() -> Vec<Case> {
         access::cases(),
         keys::cases(),
         scopes::cases(),
+        sign_in::cases(),
         answers::cases(),
         checkpoints::cases(),
         durability::cases(),
@@ -142,6 +150,10 @@ pub fn all() -> Vec<Case> {
         e2b::cases(),
         e2b_templates::cases(),
         interpreter::cases(),
+        typescript_sdk::cases(),
+        frameworks::cases(),
+        mcp::cases(),
+        python_sdk::cases(),
         fleet::cases(),
     ];
     topics.into_iter().flatten().collect()

@@ -8,9 +8,9 @@ use coppice_tests::{
 };
 
 use crate::{
+    e2b_sdks::pytest,
     egress::{A, B},
     fixtures::{assert_mentions, assert_refused},
-    sdks::pytest,
     test_env::TestEnv,
 };
 

@@ -1,13 +1,16 @@
 //! Three schedulers, two workers and two gateways behind HAProxy, each of which can fail.
 
 mod backups;
+mod console;
 mod events;
 mod gateways;
 mod history;
 mod loadtest;
+mod mcp;
 mod metrics;
 mod mounts;
 mod placement;
+mod python_sdk;
 mod runbook;
 mod schedulers;
 mod shutdown;
@@ -18,6 +21,7 @@ mod stored_files;
 mod templates;
 mod traces;
 mod trust;
+mod typescript_sdk;
 mod undo;
 mod volume_recovery;
 mod webhooks;
@@ -47,9 +51,13 @@ pub fn cases() -> Vec<Case> {
         gateways::cases(),
         loadtest::cases(),
         templates::cases(),
+        mcp::cases(),
+        python_sdk::cases(),
+        typescript_sdk::cases(),
         metrics::cases(),
         traces::cases(),
         trust::cases(),
+        console::cases(),
         workers::cases(),
         events::cases(),
         shutdown::cases(),

@@ -35,8 +35,7 @@ async fn run(t: &TestEnv, tests: &mut Command) -> Result<()> {
     // This panics unless the test is isolated, so the SDKs never have a route to the hosted
     // service.
     t.internet();
-    let exports = fs::read_to_string(t.path("env"))?;
-    tests.envs(exports.lines().filter_map(|line| line.strip_prefix("export ")?.split_once('=')));
+    tests.envs(t.variables()?);
     tests.env("COPPICE_TEST_PATIENCE", Settings::get().patience.to_string());
     let output = tests.kill_on_drop(true).output().await?;
     let said = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
