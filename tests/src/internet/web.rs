@@ -3,6 +3,7 @@
 //! | Path | Answer |
 //! |---|---|
 //! | `/files/NAME` | That published file |
+//! | `/files/DIR/` | The page `index.html` in that directory |
 //! | `/git/…` | The published repository `repo`, to the user `git` with the published `password` |
 //! | `/redirect` | A redirect to `b.example.test` |
 //! | `/echo` | The request's body |
@@ -92,10 +93,7 @@ async fn answer(
     let (body, reply) = (body.collect().await?.to_bytes(), Response::builder());
     let (reply, body) = match path.split('/').nth(1).unwrap_or_default() {
         "git" => return git(&state, path, authorization, body).await,
-        "files" => match fs::read(state.dir.path().join(&path["/files/".len()..])) {
-            Ok(content) => (reply, content.into()),
-            Err(_) => (reply.status(StatusCode::NOT_FOUND), Bytes::new()),
-        },
+        "files" => return file(&state.dir.path().join(&path["/files/".len()..])),
         "redirect" => {
             let moved = reply.status(StatusCode::FOUND);
             (moved.header(LOCATION, "https://b.example.test/landed"), Bytes::new())
@@ -104,6 +102,19 @@ async fn answer(
         _ => (reply, "hello".into()),
     };
     Ok(reply.body(body.into())?)
+}
+
+fn file(path: &Path) -> Result<Reply> {
+    let reply = Response::builder();
+    let (reply, content) = if path.is_dir() {
+        (reply.header(CONTENT_TYPE, "text/html"), fs::read(path.join("index.html")))
+    } else {
+        (reply, fs::read(path))
+    };
+    Ok(match content {
+        Ok(content) => reply.body(content.into())?,
+        Err(_) => reply.status(StatusCode::NOT_FOUND).body(Full::default())?,
+    })
 }
 
 /// git's "smart" protocol, for fetching.
