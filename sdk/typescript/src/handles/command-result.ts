@@ -1,0 +1,149 @@
+import type { CommandEvent, CommandEvents } from "../api/commands.ts";
+import {
+  CoppiceError,
+  GuestError,
+  HistoryChangedError,
+  NotFoundError,
+  ProtocolError,
+  SandboxFailedError,
+} from "../errors.ts";
+import type * as models from "../generated/models.ts";
+import { decode } from "../http/bytes.ts";
+import { MAX_OUTPUT_BYTES, OutputBuffer } from "./output-buffer.ts";
+
+const QUOTED_CHARACTERS = 2000;
+
+export interface OutputOptions {
+  /** Called with each piece of stdout as it arrives. A promise that it returns is awaited. */
+  onStdout?: ((text: string) => unknown) | undefined;
+  onStderr?: ((text: string) => unknown) | undefined;
+  /** How much of each of stdout and stderr the result holds. The default is 16 MiB. */
+  maxOutputBytes?: number | undefined;
+}
+
+export interface WaitOptions extends OutputOptions {
+  /** Throw `CommandFailedError` unless the command exits with 0. */
+  check?: boolean | undefined;
+}
+
+export class CommandResult {
+  readonly id: string;
+  /** Bytes that are not UTF-8 become U+FFFD. */
+  readonly stdout: string;
+  readonly stderr: string;
+  /** Null if the command did not exit by itself. */
+  readonly exit_code: number | null;
+  readonly signal: number | null;
+  readonly reason: models.ExitReason;
+  /** Whether output is missing: its middle was cut, or the sandbox dropped it before it was read. */
+  readonly truncated: boolean;
+  readonly #bytes: { stdout: Uint8Array; stderr: Uint8Array };
+
+  constructor(
+    id: string,
+    exit: models.Exit,
+    output: Record<"stdout" | "stderr", OutputBuffer>,
+    hasGap: boolean,
+  ) {
+    this.#bytes = { stdout: output.stdout.bytes(), stderr: output.stderr.bytes() };
+    this.id = id;
+    this.stdout = decode(this.#bytes.stdout);
+    this.stderr = decode(this.#bytes.stderr);
+    this.exit_code = exit.exit_code ?? null;
+    this.signal = exit.signal ?? null;
+    this.reason = exit.reason;
+    this.truncated = hasGap || output.stdout.truncated || output.stderr.truncated;
+  }
+
+  get ok(): boolean {
+    return this.reason === "exited" && this.exit_code === 0;
+  }
+
+  get stdoutBytes(): Uint8Array {
+    return this.#bytes.stdout;
+  }
+
+  get stderrBytes(): Uint8Array {
+    return this.#bytes.stderr;
+  }
+
+  /** Throws `CommandFailedError` unless the command exited with 0. */
+  check(): this {
+    if (!this.ok) throw new CommandFailedError(this);
+    return this;
+  }
+}
+
+/** A command that was checked did not exit with 0. */
+export class CommandFailedError extends CoppiceError {
+  declare readonly result: CommandResult;
+
+  constructor(result: CommandResult) {
+    const { reason, exit_code, signal } = result;
+    const cause = reason === "signaled" ? `signal ${signal}` : reason;
+    const ending = reason === "exited" ? `exited with ${exit_code}` : `was killed (${cause})`;
+    const output = printable((result.stderr || result.stdout).slice(-QUOTED_CHARACTERS).trimEnd());
+    super(`command ${result.id} ${ending}${output && `:\n${output}`}`);
+    attachResult(this, result);
+  }
+}
+
+/** The command's sandbox died, was deleted or was rolled back while the command ran. */
+export class CommandLostError extends GuestError {
+  /** What the command had printed until then. */
+  declare readonly result: CommandResult;
+
+  constructor(result: CommandResult) {
+    const message = `command ${result.id} was lost: its sandbox died, was deleted or was rolled back`;
+    super({ code: "command_lost", message, retryable: false });
+    attachResult(this, result);
+  }
+}
+
+/** It is not enumerable, so that printing the error does not print megabytes of output. */
+function attachResult(error: Error, result: CommandResult): void {
+  Object.defineProperty(error, "result", { value: result });
+}
+
+/** A message ends up in a terminal, which a guest's control characters must not drive. */
+function printable(text: string): string {
+  return text.replace(/[^\P{Cc}\n\t]/gu, "\ufffd");
+}
+
+/** An open connection reports these as the reason `lost`, but one that reconnects gets the error. */
+const LOSSES = [SandboxFailedError, NotFoundError, HistoryChangedError];
+
+async function* endingInLoss(events: CommandEvents): AsyncGenerator<CommandEvent> {
+  try {
+    yield* events;
+  } catch (error) {
+    if (!LOSSES.some((type) => error instanceof type)) throw error;
+    yield { type: "exit", id: events.lastEventId, reason: "lost" };
+  }
+}
+
+/** Reads a command's events to their end. */
+export async function gatherResult(
+  events: CommandEvents,
+  options: WaitOptions,
+): Promise<CommandResult> {
+  const { onStdout, onStderr, maxOutputBytes = MAX_OUTPUT_BYTES, check } = options;
+  const output = {
+    stdout: new OutputBuffer(maxOutputBytes),
+    stderr: new OutputBuffer(maxOutputBytes),
+  };
+  let hasGap = false;
+  for await (const event of endingInLoss(events)) {
+    if (event.type === "gap") {
+      hasGap = true;
+    } else if (event.type === "exit") {
+      const result = new CommandResult(events.start.id, event, output, hasGap);
+      if (result.reason === "lost") throw new CommandLostError(result);
+      return check ? result.check() : result;
+    } else {
+      output[event.type].push(event.data);
+      await (event.type === "stdout" ? onStdout : onStderr)?.(event.text);
+    }
+  }
+  throw new ProtocolError("the command's events have no exit");
+}
