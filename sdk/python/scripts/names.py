@@ -35,6 +35,7 @@ METHODS = {
     "cluster.workers": {
         "list": "list_workers",
         "get": "get_worker",
+        "sandboxes": "list_worker_sandboxes",
         "cordon": "cordon",
         "uncordon": "uncordon",
         "drain": "drain",
@@ -68,6 +69,9 @@ METHODS = {
         "create": "create_child_key",
         "list": "list_child_keys",
         "revoke": "revoke_child_key",
+        "current": "get_own_key",
+        "create_sign_in_code": "create_sign_in_code",
+        "sign_in": "sign_in",
     },
     "pools": {"list": "list_pools", "set": "set_pool"},
     "sandboxes": {
@@ -84,6 +88,7 @@ METHODS = {
         "branch": "branch",
         "undo": "undo",
         "timeline": "list_steps",
+        "lineage": "get_sandbox_lineage",
         "diff": "diff_sandbox",
         "patch": "get_sandbox_patch",
         "snapshot": "create_snapshot",
@@ -94,6 +99,8 @@ METHODS = {
         "port_url": "create_port_url",
         "tunnel": "open_tunnel",
         "revoke_tokens": "revoke_tokens",
+        "share": "create_share",
+        "shares": "list_shares",
     },
     "secrets": {"set": "set_secret", "list": "list_secrets", "delete": "delete_secret"},
     "snapshots": {
@@ -101,6 +108,7 @@ METHODS = {
         "get": "get_snapshot",
         "delete": "delete_snapshot",
         "keep": "keep_snapshot",
+        "lineage": "get_snapshot_lineage",
         "diff": "diff_snapshot",
         "patch": "get_snapshot_patch",
         "export_disk": "export_disk",

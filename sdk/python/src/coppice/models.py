@@ -394,6 +394,8 @@ class Key(Model):
     """The id of the only sandbox that it reaches."""
     scopes: list[str] = field()
     """Every scope that it has, in order."""
+    share: bool = field()
+    """Whether it is a share link's key, which can neither make keys nor revoke itself."""
     tenant: str = field()
     volumes: list[str] | None = field()
     """The ids of the volumes that it reaches, with `:ro` after each that it may only read. Null
@@ -430,6 +432,41 @@ class LifecycleEvent(Model):
     """
     worker: str | None = field()
     """The worker that the event is about, or that the sandbox is on or has just left."""
+
+
+class Lineage(Model):
+    """The sandboxes and snapshots that are related to one: its ancestors, and all their
+    descendants.
+    """
+
+    items: list[LineageNode] = field(list_of(nested(lambda: LineageNode)))
+    """The one that was asked for, and then the others, the nearest first."""
+    truncated: bool = field()
+    """Whether the search stopped at its limit of 5,000 records."""
+
+
+class LineageNode(Model):
+    """A sandbox or a snapshot in a lineage."""
+
+    created_at: datetime = field(timestamp)
+    id: str = field()
+    kind: str | None = field()
+    """A snapshot's kind. Why a snapshot was taken, which decides how long it lives. One of user,
+    branch, suspend, checkpoint, step. More may be added.
+    """
+    name: str | None = field()
+    parent: str | None = field()
+    """The snapshot that it descends from, which the list may lack."""
+    sandbox: str = field()
+    """The id of the sandbox that a snapshot was taken of, or a sandbox's own."""
+    state: str | None = field()
+    """A sandbox's state. Where a sandbox is in its life. One of starting, running, paused,
+    suspending, suspended, resuming, failed, unreachable, deleted. More may be added.
+    """
+    step: Step | None = field(nested(lambda: Step))
+    """The step that ended with this snapshot. Its `text` is cut to 120 bytes."""
+    type: str = field()
+    """What a node of a lineage is. One of sandbox, snapshot. More may be added."""
 
 
 class Maxima(Model):
@@ -710,6 +747,13 @@ class Secret(Model):
     updated_at: datetime = field(timestamp)
 
 
+class SignInCode(Model):
+    """Stands for the caller's API key, once and for a short time."""
+
+    code: str = field(sensitive=True)
+    expires_at: datetime = field(timestamp)
+
+
 class Snapshot(Model):
     """A sandbox's memory, devices and disk at one moment."""
 
@@ -980,6 +1024,29 @@ class WorkerChange(Model):
     worker: Worker = field(nested(lambda: Worker))
 
 
+class WorkerSandbox(Model):
+    """A sandbox on a worker, of whichever tenant."""
+
+    drain: str | None = field()
+    """Null unless the worker is draining. How far a drain has got with a sandbox that is still
+    on the worker. One of queued, moving, stuck. More may be added.
+    """
+    id: str = field()
+    memory_mib: int = field()
+    name: str | None = field()
+    """Null for another tenant's."""
+    reason: Reason | None = field(nested(lambda: Reason))
+    """Why it is stuck."""
+    state: str = field()
+    """Where a sandbox is in its life. One of starting, running, paused, suspending, suspended,
+    resuming, failed, unreachable, deleted. More may be added.
+    """
+    target: str | None = field()
+    """The worker that it is moving to."""
+    tenant: str = field()
+    vcpus: int = field()
+
+
 class CommandResult(Command):
     """A command that was waited for, with what it printed."""
 
@@ -995,6 +1062,13 @@ class NewKey(Key):
 
     secret: str = field(sensitive=True)
     """What to send as the bearer token. It is never shown again."""
+
+
+class NewShare(Key):
+    """A share link that was just made. Revoke its key to end it."""
+
+    code: str = field(sensitive=True)
+    """The link is `/console/sandboxes/SANDBOX#code=CODE`. The code is never shown again."""
 
 
 class NewWebhook(Webhook):

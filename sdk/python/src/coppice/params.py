@@ -302,6 +302,21 @@ class CreateSandbox(TypedDict, total=False):
     """It is placed only on workers that have all these labels."""
 
 
+class CreateShare(TypedDict, total=False):
+    """Makes a link that shows one sandbox in the console."""
+
+    description: str | None
+    scope: str | None
+    """`read`, which is the default, or `use`, which adds its terminal, files and ports. What a
+    key may do. Each scope includes those before it. One of read, use, manage. More may be
+    added.
+    """
+    ttl_s: int | None
+    """Seconds until it expires: 30 days at most. If left out, a day, or less if the caller's key
+    expires sooner.
+    """
+
+
 class CreateSnapshot(TypedDict, total=False):
     """Takes a snapshot of a sandbox, which runs on, or keeps the content of another snapshot."""
 
@@ -568,6 +583,13 @@ class SetTag(TypedDict, total=False):
 
     target: Required[str]
     """The id of one of the template's ready builds, or another of its tags."""
+
+
+class SignIn(TypedDict, total=False):
+    """Exchanges a code for the API key that it stands for."""
+
+    code: Required[str]
+    """A sign-in code, or a share link's."""
 
 
 class StartCommand(TypedDict, total=False):

@@ -23,6 +23,17 @@ def test_a_narrow_key_is_made_used_and_revoked(box: Sandbox, client: Client) -> 
             same.refresh()
 
 
+def test_a_share_link_signs_in_with_no_key(box: Sandbox, client: Client) -> None:
+    share = client.sandboxes.share(box.id, ttl_s=600)
+    with Client(api_key="") as anonymous:
+        key = anonymous.keys.sign_in(code=share.code)
+    with Client(api_key=key.secret) as colleague:
+        assert colleague.keys.current().sandbox == box.id
+        assert colleague.sandboxes.lineage(box.id).items[0].id == box.id
+    assert [it.id for it in client.sandboxes.shares(box.id)] == [share.id]
+    client.keys.revoke(share.id)
+
+
 def test_events_are_followed_and_listed_in_pages(client: Client) -> None:
     labels = {**LABELS, "watched": unique("yes")}
     with client.events.follow(labels=labels) as changes:

@@ -29,6 +29,15 @@ def test_a_port_gets_a_token_and_never_the_key(gateway: MockGateway, box: Sandbo
     assert (gateway.lines()[1], gateway.headers("Coppice-Sandbox-Id")[1]) == ("GET /x?y=1", ID)
 
 
+def test_a_post_to_a_port_is_sent_once(gateway: MockGateway, box: Sandbox) -> None:
+    gateway.expect(TOKEN, reply(b"who are you?", 401), hang_up)
+    assert box.request(8000, method="post", json=[{"a_": 1}]).status_code == 401
+    assert gateway.requests[1].json() == [{"a_": 1}]
+    assert gateway.requests[1].headers["Content-Type"] == "application/json"
+    with pytest.raises(coppice.TransportError):
+        box.request(8000, method="POST", content="x")
+
+
 def test_the_guests_errors_are_answers_and_the_gateways_are_raised(
     gateway: MockGateway, box: Sandbox
 ) -> None:

@@ -406,6 +406,14 @@ class AsyncClusterWorkersApi:
         call = Call("GET", f"/v1/cluster/workers/{segment(worker)}", repeatable=True)
         return models.Worker(await self._http.json(call))
 
+    def sandboxes(self, worker: str) -> AsyncPager[models.WorkerSandbox]:
+        """List a worker's sandboxes.
+
+        While the worker drains, each says whether it is moving, and if not, why.
+        """
+        call = Call("GET", f"/v1/cluster/workers/{segment(worker)}/sandboxes", repeatable=True)
+        return AsyncPager(self._http, call, models.WorkerSandbox)
+
     async def cordon(
         self,
         worker: str,
@@ -1025,6 +1033,30 @@ class AsyncKeysApi:
         call = Call("DELETE", f"/v1/keys/{segment(key)}", repeatable=True)
         await self._http.send(call)
 
+    async def current(self) -> models.Key:
+        """Get the key that makes this call.
+
+        It says what the key may do. This works while there is no leader.
+        """
+        call = Call("GET", "/v1/key", repeatable=True)
+        return models.Key(await self._http.json(call))
+
+    async def create_sign_in_code(self) -> models.SignInCode:
+        """Make a code that signs a browser in with your key.
+
+        It works once, for two minutes. Open `/console/#code=CODE` to use it.
+        """
+        call = Call("POST", "/v1/sign-in/codes", repeatable=False)
+        return models.SignInCode(await self._http.json(call))
+
+    async def sign_in(self, **body: Unpack[params.SignIn]) -> models.NewKey:
+        """Exchange a code for the key that it stands for.
+
+        The code is a sign-in code or a share link's. This needs no key.
+        """
+        call = Call("POST", "/v1/sign-in", json=body, repeatable=False, authorize=False)
+        return models.NewKey(await self._http.json(call))
+
 
 class AsyncPoolsApi:
     def __init__(self, http: AsyncHttp) -> None:
@@ -1062,14 +1094,24 @@ class AsyncSandboxesApi:
         *,
         state: str | None = None,
         labels: Mapping[str, str] | None = None,
+        template: str | None = None,
+        search: str | None = None,
+        newest_first: bool | None = None,
         page_size: int | None = None,
         cursor: str | None = None,
     ) -> AsyncPager[models.Sandbox]:
         """List sandboxes.
 
+        A page examines at most 10,000 records. With a filter it may therefore be short, or
+        empty, and still have a `next_cursor`.
+
         Args:
             state: Only those in this state.
             labels: Only those that have all of these labels.
+            template: Only those of this template.
+            search: Part of the id, the name, the template's name or a label's `NAME=VALUE`,
+                in either case.
+            newest_first: Reverses the order.
             page_size: The most items on the page: 1 to 1000, and 100 if left out.
             cursor: The `next_cursor` of the page before.
         """
@@ -1079,6 +1121,9 @@ class AsyncSandboxesApi:
             query={
                 "state": state,
                 "label": label_filter(labels),
+                "template": template,
+                "search": search,
+                "newest_first": newest_first,
                 "limit": page_size,
                 "cursor": cursor,
             },
@@ -1250,6 +1295,11 @@ class AsyncSandboxesApi:
         )
         return AsyncPager(self._http, call, models.Step)
 
+    async def lineage(self, sandbox: str) -> models.Lineage:
+        """Get the sandboxes and snapshots that are related to a sandbox."""
+        call = Call("GET", f"/v1/sandboxes/{segment(sandbox)}/lineage", repeatable=True)
+        return models.Lineage(await self._http.json(call))
+
     def diff(
         self,
         sandbox: str,
@@ -1416,6 +1466,32 @@ class AsyncSandboxesApi:
         )
         await self._http.send(call)
 
+    async def share(self, sandbox: str, **body: Unpack[params.CreateShare]) -> models.NewShare:
+        """Make a link that shows a sandbox in the console.
+
+        The link has a key of its own, for this sandbox alone, which ends with the caller's.
+        Revoke that key to end the link.
+        """
+        call = Call("POST", f"/v1/sandboxes/{segment(sandbox)}/shares", json=body, repeatable=False)
+        return models.NewShare(await self._http.json(call))
+
+    def shares(
+        self, sandbox: str, *, page_size: int | None = None, cursor: str | None = None
+    ) -> AsyncPager[models.Key]:
+        """List a sandbox's share links.
+
+        Args:
+            page_size: The most items on the page: 1 to 1000, and 100 if left out.
+            cursor: The `next_cursor` of the page before.
+        """
+        call = Call(
+            "GET",
+            f"/v1/sandboxes/{segment(sandbox)}/shares",
+            query={"limit": page_size, "cursor": cursor},
+            repeatable=True,
+        )
+        return AsyncPager(self._http, call, models.Key)
+
 
 class AsyncSecretsApi:
     def __init__(self, http: AsyncHttp) -> None:
@@ -1451,6 +1527,7 @@ class AsyncSnapshotsApi:
         sandbox: str | None = None,
         kind: str | None = None,
         labels: Mapping[str, str] | None = None,
+        newest_first: bool | None = None,
         page_size: int | None = None,
         cursor: str | None = None,
     ) -> AsyncPager[models.Snapshot]:
@@ -1460,6 +1537,7 @@ class AsyncSnapshotsApi:
             sandbox: Only those of this sandbox.
             kind: If left out, every kind but `step`.
             labels: Only those that have all of these labels.
+            newest_first: Reverses the order.
             page_size: The most items on the page: 1 to 1000, and 100 if left out.
             cursor: The `next_cursor` of the page before.
         """
@@ -1470,6 +1548,7 @@ class AsyncSnapshotsApi:
                 "sandbox": sandbox,
                 "kind": kind,
                 "label": label_filter(labels),
+                "newest_first": newest_first,
                 "limit": page_size,
                 "cursor": cursor,
             },
@@ -1512,6 +1591,11 @@ class AsyncSnapshotsApi:
             repeatable=True,
         )
         return models.Snapshot(await self._http.json(call))
+
+    async def lineage(self, snapshot: str) -> models.Lineage:
+        """Get the sandboxes and snapshots that are related to a snapshot."""
+        call = Call("GET", f"/v1/snapshots/{segment(snapshot)}/lineage", repeatable=True)
+        return models.Lineage(await self._http.json(call))
 
     def diff(
         self,

@@ -404,6 +404,14 @@ class ClusterWorkersApi:
         call = Call("GET", f"/v1/cluster/workers/{segment(worker)}", repeatable=True)
         return models.Worker(self._http.json(call))
 
+    def sandboxes(self, worker: str) -> Pager[models.WorkerSandbox]:
+        """List a worker's sandboxes.
+
+        While the worker drains, each says whether it is moving, and if not, why.
+        """
+        call = Call("GET", f"/v1/cluster/workers/{segment(worker)}/sandboxes", repeatable=True)
+        return Pager(self._http, call, models.WorkerSandbox)
+
     def cordon(
         self,
         worker: str,
@@ -1015,6 +1023,30 @@ class KeysApi:
         call = Call("DELETE", f"/v1/keys/{segment(key)}", repeatable=True)
         self._http.send(call)
 
+    def current(self) -> models.Key:
+        """Get the key that makes this call.
+
+        It says what the key may do. This works while there is no leader.
+        """
+        call = Call("GET", "/v1/key", repeatable=True)
+        return models.Key(self._http.json(call))
+
+    def create_sign_in_code(self) -> models.SignInCode:
+        """Make a code that signs a browser in with your key.
+
+        It works once, for two minutes. Open `/console/#code=CODE` to use it.
+        """
+        call = Call("POST", "/v1/sign-in/codes", repeatable=False)
+        return models.SignInCode(self._http.json(call))
+
+    def sign_in(self, **body: Unpack[params.SignIn]) -> models.NewKey:
+        """Exchange a code for the key that it stands for.
+
+        The code is a sign-in code or a share link's. This needs no key.
+        """
+        call = Call("POST", "/v1/sign-in", json=body, repeatable=False, authorize=False)
+        return models.NewKey(self._http.json(call))
+
 
 class PoolsApi:
     def __init__(self, http: Http) -> None:
@@ -1052,14 +1084,24 @@ class SandboxesApi:
         *,
         state: str | None = None,
         labels: Mapping[str, str] | None = None,
+        template: str | None = None,
+        search: str | None = None,
+        newest_first: bool | None = None,
         page_size: int | None = None,
         cursor: str | None = None,
     ) -> Pager[models.Sandbox]:
         """List sandboxes.
 
+        A page examines at most 10,000 records. With a filter it may therefore be short, or
+        empty, and still have a `next_cursor`.
+
         Args:
             state: Only those in this state.
             labels: Only those that have all of these labels.
+            template: Only those of this template.
+            search: Part of the id, the name, the template's name or a label's `NAME=VALUE`,
+                in either case.
+            newest_first: Reverses the order.
             page_size: The most items on the page: 1 to 1000, and 100 if left out.
             cursor: The `next_cursor` of the page before.
         """
@@ -1069,6 +1111,9 @@ class SandboxesApi:
             query={
                 "state": state,
                 "label": label_filter(labels),
+                "template": template,
+                "search": search,
+                "newest_first": newest_first,
                 "limit": page_size,
                 "cursor": cursor,
             },
@@ -1240,6 +1285,11 @@ class SandboxesApi:
         )
         return Pager(self._http, call, models.Step)
 
+    def lineage(self, sandbox: str) -> models.Lineage:
+        """Get the sandboxes and snapshots that are related to a sandbox."""
+        call = Call("GET", f"/v1/sandboxes/{segment(sandbox)}/lineage", repeatable=True)
+        return models.Lineage(self._http.json(call))
+
     def diff(
         self,
         sandbox: str,
@@ -1404,6 +1454,32 @@ class SandboxesApi:
         )
         self._http.send(call)
 
+    def share(self, sandbox: str, **body: Unpack[params.CreateShare]) -> models.NewShare:
+        """Make a link that shows a sandbox in the console.
+
+        The link has a key of its own, for this sandbox alone, which ends with the caller's.
+        Revoke that key to end the link.
+        """
+        call = Call("POST", f"/v1/sandboxes/{segment(sandbox)}/shares", json=body, repeatable=False)
+        return models.NewShare(self._http.json(call))
+
+    def shares(
+        self, sandbox: str, *, page_size: int | None = None, cursor: str | None = None
+    ) -> Pager[models.Key]:
+        """List a sandbox's share links.
+
+        Args:
+            page_size: The most items on the page: 1 to 1000, and 100 if left out.
+            cursor: The `next_cursor` of the page before.
+        """
+        call = Call(
+            "GET",
+            f"/v1/sandboxes/{segment(sandbox)}/shares",
+            query={"limit": page_size, "cursor": cursor},
+            repeatable=True,
+        )
+        return Pager(self._http, call, models.Key)
+
 
 class SecretsApi:
     def __init__(self, http: Http) -> None:
@@ -1439,6 +1515,7 @@ class SnapshotsApi:
         sandbox: str | None = None,
         kind: str | None = None,
         labels: Mapping[str, str] | None = None,
+        newest_first: bool | None = None,
         page_size: int | None = None,
         cursor: str | None = None,
     ) -> Pager[models.Snapshot]:
@@ -1448,6 +1525,7 @@ class SnapshotsApi:
             sandbox: Only those of this sandbox.
             kind: If left out, every kind but `step`.
             labels: Only those that have all of these labels.
+            newest_first: Reverses the order.
             page_size: The most items on the page: 1 to 1000, and 100 if left out.
             cursor: The `next_cursor` of the page before.
         """
@@ -1458,6 +1536,7 @@ class SnapshotsApi:
                 "sandbox": sandbox,
                 "kind": kind,
                 "label": label_filter(labels),
+                "newest_first": newest_first,
                 "limit": page_size,
                 "cursor": cursor,
             },
@@ -1500,6 +1579,11 @@ class SnapshotsApi:
             repeatable=True,
         )
         return models.Snapshot(self._http.json(call))
+
+    def lineage(self, snapshot: str) -> models.Lineage:
+        """Get the sandboxes and snapshots that are related to a snapshot."""
+        call = Call("GET", f"/v1/snapshots/{segment(snapshot)}/lineage", repeatable=True)
+        return models.Lineage(self._http.json(call))
 
     def diff(
         self,

@@ -17,7 +17,8 @@ class Client(Api, Closeable):
 
     Args:
         url: By default `COPPICE_URL`, or else that of the local `coppice dev`.
-        api_key: By default `COPPICE_API_KEY`, or else that of the local `coppice dev`.
+        api_key: By default `COPPICE_API_KEY`, or else that of the local `coppice dev`. The empty
+            string sends no key.
         ca_file: The certificates to trust instead of the system's. By default `COPPICE_CA_FILE`.
         retry_s: How long to retry a call after its first failure. Streams get twice as long.
         timeout_s: How long each attempt waits for an answer. By default, while the gateway is up.
