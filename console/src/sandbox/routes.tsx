@@ -152,6 +152,6 @@ function Actions({ sandbox }: { sandbox: models.Sandbox }) {
         <ShareDialog sandbox={sandbox} onClose={() => setSharing(null, { replace: true })} />
       )}
       {snapshotting && <SnapshotDialog sandbox={sandbox} onClose={() => setSnapshotting(false)} />}
-    </>
+    </div>
   );
 }
