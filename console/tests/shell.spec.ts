@@ -124,6 +124,33 @@ test("a lost connection is shown, and what was missed appears after it", async (
   await client.sandboxes.update(shared.id, { labels: { a: null } });
 });
 
+test("a hidden tab closes its stream, and catches up when it is shown", async ({
+  page,
+  client,
+  shared,
+  unique,
+}) => {
+  // Headless Chromium never hides a tab.
+  const setHidden = (value: boolean) =>
+    page.evaluate((value) => {
+      Object.defineProperty(document, "hidden", { value, configurable: true });
+      document.dispatchEvent(new Event("visibilitychange"));
+    }, value);
+  const opened = page.waitForResponse("**/v1/events");
+  await page.goto(`sandboxes?q=${shared.id}`);
+  await opened;
+  await Promise.all([
+    page.waitForEvent("requestfailed", (request) => request.url().endsWith("/v1/events")),
+    setHidden(true),
+  ]);
+
+  const missed = unique("missed");
+  await client.sandboxes.update(shared.id, { labels: { a: missed } });
+  await setHidden(false);
+  await expect(page.getByRole("row", { name: missed })).toBeVisible();
+  await client.sandboxes.update(shared.id, { labels: { a: null } });
+});
+
 test("a view that cannot be loaded says why, and can be retried", async ({ page }) => {
   const json = { code: "internal", message: "something broke", retryable: false };
   await page.route("**/v1/secrets", (route) => route.fulfill({ status: 500, json }));

@@ -7,10 +7,10 @@ import { DurationSelect, Field, FormDialog, fromPairs, PairsField, toPairs } fro
 /** The last two are an operator's keys, which have no parent and no limits. */
 const ACCESS = {
   read: "It can read records, output, files and logs.",
-  use: "It can also run commands, change files and reach ports.",
-  manage: "It can also create, branch, change and delete sandboxes.",
+  use: "It can read, and also run commands, change files and reach ports.",
+  manage: "It can use sandboxes, and also create, branch, change and delete them.",
   tenant: "It can do everything in its tenant, and outlives your key.",
-  admin: "It can also run the cluster and make any tenant's keys, and outlives your key.",
+  admin: "It can run the cluster and make any tenant's keys, and outlives your key.",
 };
 type Access = keyof typeof ACCESS;
 type Reach = "same" | "sandbox" | "labels";
@@ -101,7 +101,10 @@ export function CreateKeyDialog({
         <PairsField label="Labels" value={labels} onChange={setLabels} />
       )}
       {isChild && reach !== "same" && (
-        <Field label="Volumes" hint="It reaches only these. Add :ro to one that it may only read.">
+        <Field
+          label="Volumes"
+          hint="Optional. It gets no other volume. Add :ro to one that it may only read."
+        >
           <input
             placeholder="dataset:ro, results"
             value={volumes}

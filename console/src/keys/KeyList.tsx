@@ -113,7 +113,7 @@ export default function KeyList() {
                           <Badge tone="info">Share link</Badge>{" "}
                         </>
                       )}
-                      {key.description || <Muted>No description</Muted>}
+                      {key.description || <code>{key.id}</code>}
                     </>
                   ),
                 },
@@ -121,7 +121,11 @@ export default function KeyList() {
                   header: "Id",
                   width: "11rem",
                   optional: true,
-                  cell: ({ id }) => <code>{id}</code>,
+                  cell: ({ id }) => (
+                    <Muted>
+                      <code>{id}</code>
+                    </Muted>
+                  ),
                 },
                 { header: "Access", width: "5.25rem", cell: describeAccess },
                 {

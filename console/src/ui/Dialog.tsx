@@ -119,7 +119,14 @@ export function FormDialog<T>({
         </>
       }
     >
-      <form ref={form} id={formId} onSubmit={run} autoComplete="off" spellCheck={false}>
+      <form
+        ref={form}
+        id={formId}
+        onSubmit={run}
+        onChange={() => setError(undefined)}
+        autoComplete="off"
+        spellCheck={false}
+      >
         {children}
       </form>
     </Dialog>

@@ -38,24 +38,22 @@ export function Page({
   return (
     <div className={styles.page} data-fill={fill || undefined}>
       <header className={styles.header}>
-        <div className={styles.heading}>
-          <div className={styles.title}>
-            {crumbs && crumbs.length > 0 && (
-              <nav aria-label="Breadcrumbs" className={styles.crumbs}>
-                {crumbs.map(({ label, href }) => (
-                  <Link key={href} href={href}>
-                    <span className="truncate">{label}</span>
-                    <ChevronRight size={15} />
-                  </Link>
-                ))}
-              </nav>
-            )}
-            <h1 className="truncate">{title}</h1>
-            {badge}
-          </div>
-          {description && <div className={styles.description}>{description}</div>}
+        <div className={styles.title}>
+          {crumbs && crumbs.length > 0 && (
+            <nav aria-label="Breadcrumbs" className={styles.crumbs}>
+              {crumbs.map(({ label, href }) => (
+                <Link key={href} href={href}>
+                  <span className="truncate">{label}</span>
+                  <ChevronRight size={15} />
+                </Link>
+              ))}
+            </nav>
+          )}
+          <h1 className="truncate">{title}</h1>
+          {badge}
         </div>
         {actions && <Row>{actions}</Row>}
+        {description && <div className={styles.description}>{description}</div>}
       </header>
       {tabs}
       <div className={styles.content}>{children}</div>
