@@ -1,0 +1,58 @@
+/** How templates and builds are described wherever they appear. */
+
+import type { models } from "@coppice/sdk";
+import { capitalize, formatDuration, formatMib, plural } from "../format";
+import { Badge, Row, type Tone, withQuery } from "../ui";
+
+const BUILD_TONES: Record<string, Tone> = { building: "info", ready: "success", failed: "danger" };
+
+export function BuildBadge({ build }: { build: models.Build }) {
+  return (
+    <Badge tone={BUILD_TONES[build.state]} dot>
+      {capitalize(build.state)}
+    </Badge>
+  );
+}
+
+export function TemplateBadge({ template }: { template: models.Template }) {
+  const [tone, text]: [Tone, string] = template.progress
+    ? ["info", "Building"]
+    : template.built
+      ? ["success", "Ready"]
+      : template.built_in
+        ? ["neutral", "Built on first use"]
+        : ["warning", "No version"];
+  return (
+    <Badge tone={tone} dot>
+      {text}
+    </Badge>
+  );
+}
+
+export function Tags({ tags }: { tags: readonly string[] }) {
+  return (
+    <Row gap={4}>
+      {tags.slice(0, 3).map((tag) => (
+        <Badge key={tag}>{tag}</Badge>
+      ))}
+      {tags.length > 3 && <Badge>+{tags.length - 3}</Badge>}
+    </Row>
+  );
+}
+
+export function describeSize({ vcpus, memory_mib, disk_mib }: models.Template | models.Build) {
+  return `${plural(vcpus, "vCPU")} · ${formatMib(memory_mib)} · ${formatMib(disk_mib)} disk`;
+}
+
+export function secondsBetween(start: string, end: string): number {
+  return Math.max(Date.parse(end) - Date.parse(start), 0) / 1000;
+}
+
+export function describeDuration({ created_at, ended_at }: models.Build): string {
+  return ended_at ? formatDuration(secondsBetween(created_at, ended_at)) : "—";
+}
+
+/** The address of the form for a new sandbox, with a template or one of its versions chosen. */
+export function newSandboxHref(template: string, build?: string): string {
+  return withQuery("/sandboxes", { new: "1", template: build ? `${template}@${build}` : template });
+}
