@@ -1,12 +1,12 @@
 import { defineConfig } from "@playwright/test";
-import { consoleUrl, patience } from "./tests/environment";
-
-const output = process.env.COPPICE_TEST_OUTPUT;
+import { consoleUrl, outputDir, patience } from "./tests/environment";
 
 export default defineConfig({
   testDir: "tests",
   // Playwright empties this directory, so each run has its own.
-  outputDir: output ? `${output}/${process.env.COPPICE_TEST_LABEL ?? "console"}` : "test-results",
+  outputDir: outputDir
+    ? `${outputDir}/${process.env.COPPICE_TEST_LABEL ?? "console"}`
+    : "test-results",
   // The tests share one server, and one sandbox where they can.
   workers: 1,
   forbidOnly: true,

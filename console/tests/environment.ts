@@ -13,6 +13,10 @@ export const consoleUrl = new URL("/console/", process.env.COPPICE_TEST_CONSOLE_
 export const patience = Number(process.env.COPPICE_TEST_PATIENCE ?? 1);
 /** The value of the label `test` on every sandbox of this run. */
 export const runLabel = process.env.COPPICE_TEST_LABEL ?? `console-${process.pid}`;
-export const screenshotDir = process.env.COPPICE_TEST_SCREENSHOTS;
+export const outputDir = process.env.COPPICE_TEST_OUTPUT;
+/** A full run keeps a picture of every screen. */
+export const screenshotDir =
+  process.env.COPPICE_TEST_SCREENSHOTS ??
+  (process.env.COPPICE_TEST_FULL && outputDir && `${outputDir}/screens`);
 /** An address of this machine that the server's `--open-range` lets webhooks reach. */
 export const openAddress = process.env.COPPICE_TEST_OPEN_ADDRESS ?? "127.0.0.1";

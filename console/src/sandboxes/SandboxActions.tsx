@@ -13,7 +13,7 @@ export function SandboxActions({ sandbox }: { sandbox: models.Sandbox }) {
         danger ? (
           <IconButton key={label} icon={icon} label={label} onClick={onSelect} />
         ) : (
-          <Button key={label} icon={icon} busy={busy} onClick={onSelect}>
+          <Button key={label} icon={icon} compact busy={busy} onClick={onSelect}>
             {label}
           </Button>
         ),

@@ -10,7 +10,12 @@ interface Appearance {
   icon?: LucideIcon;
 }
 
-type ButtonProps = Appearance & ComponentProps<"button"> & { busy?: boolean };
+type ButtonProps = Appearance &
+  ComponentProps<"button"> & {
+    busy?: boolean;
+    /** Shows only the icon on a phone. */
+    compact?: boolean;
+  };
 
 export function Spinner() {
   return <LoaderCircle size={15} className={styles.spinner} />;
@@ -22,6 +27,7 @@ export function Button({
   size,
   icon: Icon,
   busy,
+  compact,
   className = "",
   onClick,
   children,
@@ -33,6 +39,7 @@ export function Button({
       className={`${styles.button} ${className}`}
       data-variant={variant}
       data-size={size}
+      data-compact={compact || undefined}
       aria-disabled={busy || undefined}
       onClick={busy ? (event) => event.preventDefault() : onClick}
       {...rest}
