@@ -159,7 +159,7 @@ impl Report {
         let at =
             self.knee.as_ref().map(|_| format!(" at {} a second", number(stage.effective_rate())));
         self.section(html, &format!("Latency{}", at.unwrap_or_default()), |html| {
-            html.within("div class=charts", |html| {
+            html.within("div class=table-and-chart", |html| {
                 let header = ["Operation", "Done", "Failed", "p50", "p90", "p99", "Max"];
                 html.table("table", header, stage.operations.iter().map(|it| (None, it.cells())));
                 charts::percentiles(html, stage);
