@@ -1,15 +1,23 @@
 //! The connection, and what every request has in common.
 
-use std::{fmt, time::Duration};
+use std::{
+    fmt,
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
 
+use futures::future::BoxFuture;
 use reqwest::{
-    Certificate, Method,
+    Body, Certificate, Method,
     header::{AUTHORIZATION, HeaderMap, HeaderValue},
     redirect,
 };
 use url::{Host, Url};
 
-use crate::{Error, Result, request::Request};
+use crate::{
+    Error, Result,
+    request::{Handler, Request},
+};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Shorter than the server's wait for a next request, so that the two never race to close.
@@ -20,6 +28,8 @@ const DEFAULT_RETRY_BUDGET: Duration = Duration::from_secs(10);
 #[derive(Clone)]
 pub struct Client {
     http: reqwest::Client,
+    /// If set, it gets every request in place of `http`.
+    handler: Option<Handler>,
     url: Url,
     patience: Duration,
     pub(crate) idempotency_key: Option<String>,
@@ -37,6 +47,19 @@ impl Client {
         let roots = Certificate::from_pem_bundle(pem).ok().filter(|roots| !roots.is_empty());
         let none = || Error::Invalid("the authority's file holds no certificate in PEM".into());
         Self::connect(url.as_ref(), key.as_ref(), Some(roots.ok_or_else(none)?))
+    }
+
+    /// A client for code that runs inside a gateway. It opens no connection: `handler` answers each
+    /// request, and supplies the key. It cannot open tunnels.
+    pub fn in_process(
+        handler: impl Fn(http::Request<Body>) -> BoxFuture<'static, http::Response<Body>>
+        + Send
+        + Sync
+        + 'static,
+    ) -> Self {
+        static UNCONNECTED: LazyLock<Client> =
+            LazyLock::new(|| Client::new("http://localhost", "").expect("the URL is valid"));
+        Self { handler: Some(Arc::new(handler)), ..UNCONNECTED.clone() }
     }
 
     fn connect(url: &str, key: &str, roots: Option<Vec<Certificate>>) -> Result<Self> {
@@ -68,7 +91,8 @@ impl Client {
                 http = http.tls_certs_only([]);
             }
         }
-        Ok(Self { http: http.build()?, url, patience: DEFAULT_RETRY_BUDGET, idempotency_key: None })
+        let (http, patience) = (http.build()?, DEFAULT_RETRY_BUDGET);
+        Ok(Self { http, handler: None, url, patience, idempotency_key: None })
     }
 
     /// A client that waits out `Retry-After` for this long in each request, in place of 10 s.
@@ -94,7 +118,8 @@ impl Client {
     /// Succeeds once the gateway serves requests.
     pub async fn ready(&self) -> Result<()> {
         let builder = self.http.get(self.url_for(&["readyz"]));
-        Request { builder, repeatable: true, patience: Duration::ZERO }.send().await
+        let handler = self.handler.clone();
+        Request { builder, handler, repeatable: true, patience: Duration::ZERO }.send().await
     }
 
     /// A request to the route under `/v1` with these segments.
@@ -106,7 +131,8 @@ impl Client {
         let key = self.idempotency_key.as_ref().filter(|_| method == Method::POST);
         let repeatable = key.is_some() || method == Method::GET;
         let builder = self.http.request(method, self.url_for(&[&["v1"], route].concat()));
-        let request = Request { builder, repeatable, patience: self.patience };
+        let handler = self.handler.clone();
+        let request = Request { builder, handler, repeatable, patience: self.patience };
         Ok(match key {
             Some(key) => request.header("idempotency-key", key),
             None => request,
@@ -121,7 +147,7 @@ impl Client {
         self.request(Method::POST, route)
     }
 
-    fn url_for(&self, segments: &[&str]) -> Url {
+    pub(crate) fn url_for(&self, segments: &[&str]) -> Url {
         let mut url = self.url.clone();
         url.path_segments_mut().expect("an HTTP URL has a path").pop_if_empty().extend(segments);
         url

@@ -2,7 +2,7 @@
 
 use coppice_proto::api::{
     AddMember, ChangeWorker, Cluster, Member, Page, Pool, Revocation, RevokeNode, SetPool, Worker,
-    WorkerChange,
+    WorkerChange, WorkerSandbox,
 };
 use reqwest::Method;
 
@@ -33,6 +33,12 @@ impl Client {
 
     pub async fn worker(&self, name: &str) -> Result<Worker> {
         self.get(&["cluster", "workers", name])?.send_json().await
+    }
+
+    /// Every tenant's sandboxes on the worker, and how far a drain has got with each.
+    pub async fn worker_sandboxes(&self, worker: &str) -> Result<Vec<WorkerSandbox>> {
+        let request = self.get(&["cluster", "workers", worker, "sandboxes"])?;
+        Ok(request.send_json::<Page<_>>().await?.items)
     }
 
     /// Stops new sandboxes from being placed on the worker.

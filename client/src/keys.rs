@@ -7,6 +7,11 @@ use crate::{Client, Paging, Result, paging};
 
 /// The keys that a tenant makes for itself. Any key may make these calls.
 impl Client {
+    /// This client's own key, which says what it may do.
+    pub async fn own_key(&self) -> Result<Key> {
+        self.get(&["key"])?.send_json().await
+    }
+
     /// Makes a key that is no wider than this client's, and ends with it. The answer is the only
     /// place that the secret is ever shown.
     pub async fn create_child_key(&self, request: &CreateChildKey) -> Result<NewKey> {

@@ -34,6 +34,7 @@ mod paging;
 mod ports;
 mod request;
 mod sandboxes;
+mod sign_in;
 mod snapshots;
 mod source;
 mod sse;

@@ -1,8 +1,9 @@
 //! One request: sending it, retrying it, and turning an error response into an [`Error`].
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use coppice_proto::Code;
+use futures::future::BoxFuture;
 use reqwest::{Body, RequestBuilder, Response};
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::time::{Instant, sleep};
@@ -12,8 +13,13 @@ use crate::{ApiError, Error, Result};
 /// Stands in for a `Retry-After` of zero, which would otherwise make a busy loop.
 const SHORTEST_WAIT: Duration = Duration::from_millis(50);
 
+/// Answers requests within this process.
+pub(crate) type Handler =
+    Arc<dyn Fn(http::Request<Body>) -> BoxFuture<'static, http::Response<Body>> + Send + Sync>;
+
 pub(crate) struct Request {
     pub builder: RequestBuilder,
+    pub handler: Option<Handler>,
     /// Whether the request is idempotent.
     pub repeatable: bool,
     pub patience: Duration,
@@ -45,12 +51,15 @@ impl Request {
     }
 
     pub async fn send_raw(self) -> Result<Response> {
-        let Self { mut builder, repeatable, patience } = self;
+        let Self { mut builder, handler, repeatable, patience } = self;
         let began = Instant::now();
         loop {
             // A body that is a stream cannot be sent again.
             let again = builder.try_clone();
-            let response = builder.send().await?;
+            let response = match &handler {
+                Some(handler) => handler(builder.build()?.try_into()?).await.into(),
+                None => builder.send().await?,
+            };
             if response.status().is_success() || response.status().is_informational() {
                 return Ok(response);
             }

@@ -1,7 +1,7 @@
 //! A sandbox's lifecycle.
 
 use coppice_proto::api::{
-    BranchSandbox, Branches, CreateSandbox, Page, ResumeSandbox, RollbackSandbox, Sandbox,
+    BranchSandbox, Branches, CreateSandbox, Lineage, Page, ResumeSandbox, RollbackSandbox, Sandbox,
     SandboxFilter, UpdateSandbox,
 };
 use reqwest::Method;
@@ -18,7 +18,7 @@ impl Client {
         self.get(&["sandboxes", sandbox])?.send_json().await
     }
 
-    /// Every sandbox that matches, oldest first.
+    /// Every sandbox that matches, oldest first unless the filter says otherwise.
     pub async fn sandboxes(&self, filter: &SandboxFilter) -> Result<Vec<Sandbox>> {
         paging::all(|paging| self.sandbox_page(filter, paging)).await
     }
@@ -74,13 +74,22 @@ impl Client {
         self.post(&["sandboxes", sandbox, "branch"])?.json(request).send_json().await
     }
 
+    /// The sandboxes and snapshots that are related to it.
+    pub async fn sandbox_lineage(&self, sandbox: &str) -> Result<Lineage> {
+        self.get(&["sandboxes", sandbox, "lineage"])?.send_json().await
+    }
+
     /// Ends every token and signed URL that was given out for it, and all that is open under them.
     pub async fn revoke_tokens(&self, sandbox: &str) -> Result<()> {
         self.post(&["sandboxes", sandbox, "tokens", "revoke"])?.send().await
     }
 
     fn filtered(&self, method: Method, filter: &SandboxFilter) -> Result<Request> {
-        let request = self.request(method, &["sandboxes"])?;
-        Ok(request.query(&[("state", filter.state)]).query(&paging::label_query(&filter.labels)))
+        Ok(self
+            .request(method, &["sandboxes"])?
+            .query(&[("state", filter.state)])
+            .query(&paging::label_query(&filter.labels))
+            .query(&[("template", &filter.template), ("search", &filter.search)])
+            .query(&[("newest_first", filter.newest_first)]))
     }
 }

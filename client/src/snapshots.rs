@@ -1,6 +1,6 @@
 //! Snapshots.
 
-use coppice_proto::api::{CreateSnapshot, Page, Snapshot, SnapshotFilter};
+use coppice_proto::api::{CreateSnapshot, Lineage, Page, Snapshot, SnapshotFilter};
 use reqwest::Method;
 
 use crate::{Client, Download, Paging, Result, paging};
@@ -29,7 +29,7 @@ impl Client {
         self.get(&["snapshots", snapshot])?.send_json().await
     }
 
-    /// Every snapshot that matches, oldest first.
+    /// Every snapshot that matches, oldest first unless the filter says otherwise.
     pub async fn snapshots(&self, filter: &SnapshotFilter) -> Result<Vec<Snapshot>> {
         paging::all(|paging| self.snapshot_page(filter, paging)).await
     }
@@ -41,7 +41,13 @@ impl Client {
     ) -> Result<Page<Snapshot>> {
         let request = self.get(&["snapshots"])?.query(&[("sandbox", &filter.sandbox)]);
         let request = request.query(&[("kind", filter.kind)]);
+        let request = request.query(&[("newest_first", filter.newest_first)]);
         request.query(&paging::label_query(&filter.labels)).query(&paging).send_json().await
+    }
+
+    /// The sandboxes and snapshots that are related to it.
+    pub async fn snapshot_lineage(&self, snapshot: &str) -> Result<Lineage> {
+        self.get(&["snapshots", snapshot, "lineage"])?.send_json().await
     }
 
     pub async fn delete_snapshot(&self, snapshot: &str) -> Result<()> {

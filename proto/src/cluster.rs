@@ -77,6 +77,17 @@ impl From<Size> for SizeChoice {
     }
 }
 
+impl Sandbox {
+    /// Whether the text is part of its id, its name, its template's name or a label's `NAME=VALUE`,
+    /// in either case.
+    pub fn mentions(&self, text: &str) -> bool {
+        let text = text.to_lowercase();
+        let has = |field: &str| field.to_lowercase().contains(&text);
+        [self.id.as_str(), self.name(), template_name(&self.template)].into_iter().any(has)
+            || self.labels.iter().any(|(name, value)| has(&format!("{name}={value}")))
+    }
+}
+
 impl State {
     /// The state's name in the API.
     pub fn name(self) -> &'static str {

@@ -18,6 +18,12 @@ impl ApiKey {
         Self(format!("{PREFIX}{}", hex::encode(rand::random::<[u8; RANDOM_BYTES]>())))
     }
 
+    /// The key that another secret stands for. `context` names the kind of secret.
+    pub fn derive(context: &str, secret: &str) -> Self {
+        let bytes = blake3::derive_key(context, secret.as_bytes());
+        Self(format!("{PREFIX}{}", hex::encode(&bytes[..RANDOM_BYTES])))
+    }
+
     pub fn new(text: impl Into<String>) -> Self {
         Self(text.into())
     }

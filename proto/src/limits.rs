@@ -36,6 +36,8 @@ pub const KEY_DEPTH: usize = 8;
 pub const KEY_LABEL_BYTES: usize = 1024;
 /// The volumes that are granted to one key.
 pub const KEY_VOLUMES: usize = 16;
+/// The seconds for which a share link may last.
+pub const SHARE_S: RangeInclusive<u32> = 1..=30 * 86_400;
 
 /// Volumes of one tenant, and versions of one volume.
 pub const VOLUMES: usize = 10_000;

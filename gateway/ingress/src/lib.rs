@@ -29,6 +29,7 @@ mod web;
 
 use std::{future::pending, path::PathBuf, pin::pin, sync::Arc};
 
+use axum::{Extension, Router, middleware};
 use coppice_mesh::{Dialer, Schedulers};
 use coppice_telemetry::Probes;
 use futures::future::BoxFuture;
@@ -38,7 +39,10 @@ use tokio_util::sync::CancellationToken;
 pub use crate::{e2b::fuzzing, ports::PortDomain, tls::Tls, web::Origin};
 use crate::{limits::Limits, service::Services, web::AuditLog};
 
-#[derive(Clone, Debug)]
+/// Makes routes to serve beside the API, on its host name. It is given the native API, which those
+/// routes may call in process, and the domain of the sandboxes' ports.
+pub type ExtraRoutes = Box<dyn FnOnce(Router, &PortDomain) -> Router + Send>;
+
 pub struct Config {
     pub schedulers: Schedulers,
     /// Connects to workers.
@@ -51,6 +55,7 @@ pub struct Config {
     pub port_domain: Option<PortDomain>,
     /// The origins whose pages may call the API from a browser.
     pub allowed_origins: Vec<Origin>,
+    pub extra_routes: ExtraRoutes,
     /// The ingress registers its probe here, as `gateway`.
     pub probes: Probes,
 }
@@ -74,19 +79,30 @@ async fn serve_with_limits(
     listener: TcpListener,
     shutdown: CancellationToken,
 ) -> coppice_proto::Result<()> {
-    let Config { schedulers, dialer, tls, audit_log, port_domain, allowed_origins, probes } =
-        config;
+    let Config {
+        schedulers,
+        dialer,
+        tls,
+        audit_log,
+        port_domain,
+        allowed_origins,
+        extra_routes,
+        probes,
+    } = config;
     let services = Arc::new(Services::new(schedulers, dialer, limits));
     let audit_log = Arc::new(AuditLog::open(audit_log.as_deref())?);
     probes
         .add("gateway", probe::GatewayProbe { services: Arc::clone(&services), tls: tls.clone() });
-    let api = native::router(Arc::clone(&services), Arc::clone(&audit_log))
-        .merge(e2b::control(Arc::clone(&services), Arc::clone(&audit_log)));
-    let api = web::allow_origins(api, allowed_origins);
     let local = listener.local_addr().map_or(0, |address| address.port());
     let domain = port_domain.unwrap_or_else(|| PortDomain::localhost(tls.is_some(), local));
+    let native = native::router(Arc::clone(&services), Arc::clone(&audit_log));
+    let extra = extra_routes(native.clone().layer(Extension(domain.clone())), &domain);
+    let api = native
+        .merge(e2b::control(Arc::clone(&services), Arc::clone(&audit_log)))
+        .merge(extra.layer(middleware::from_fn(web::wrap_request)));
     let ports = Arc::new(ports::PortProxy { services: Arc::clone(&services), domain });
-    let router = e2b::route_or_else(ports::route_or_else(api, Arc::clone(&ports)), ports);
+    let router = ports::route_or_else(api, Arc::clone(&ports), &allowed_origins);
+    let router = e2b::route_or_else(router, ports);
     let acceptor = tls.as_ref().map(|tls| tls.acceptor.clone());
     let renewals = async {
         match &tls {

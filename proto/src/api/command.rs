@@ -8,6 +8,9 @@ use utoipa::ToSchema;
 use super::{Map, Timestamp};
 use crate::agent::{self, exit::Reason};
 
+/// A request with this header acts on a sandbox's VM only in the generation that it names.
+pub const GENERATION_HEADER: &str = "coppice-generation";
+
 /// The longest that one request may wait for a command to end.
 pub const MAX_WAIT_S: u32 = 3600;
 /// The most that one request may write to a command's standard input.

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Hardware, Map, Pool, Reason, Timestamp};
-use crate::cluster::{self, fate, worker_status::Condition};
+use super::{Hardware, Map, Pool, Reason, SandboxState, Timestamp};
+use crate::cluster::{self, fate, worker_sandbox::Drain, worker_status::Condition};
 
 /// A cluster at a glance.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -187,6 +187,36 @@ open_enum! {
     }
 }
 
+/// A sandbox on a worker, of whichever tenant.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub struct WorkerSandbox {
+    pub id: String,
+    pub tenant: String,
+    /// Null for another tenant's.
+    pub name: Option<String>,
+    pub state: SandboxState,
+    pub vcpus: u32,
+    pub memory_mib: u32,
+    /// Null unless the worker is draining.
+    pub drain: Option<DrainState>,
+    /// The worker that it is moving to.
+    pub target: Option<String>,
+    /// Why it is stuck.
+    pub reason: Option<Reason>,
+}
+
+open_enum! {
+    /// How far a drain has got with a sandbox that is still on the worker.
+    DrainState {
+        /// It waits for other moves, or for an operation of its own, to end.
+        Queued = "queued",
+        Moving = "moving",
+        /// The last attempt failed. The drain tries again.
+        Stuck = "stuck",
+    }
+}
+
 impl Cluster {
     pub fn new(members: cluster::MemberList, fleet: cluster::FleetStatus) -> Self {
         let workers: Vec<Worker> = fleet.workers.into_iter().map(Into::into).collect();
@@ -290,5 +320,27 @@ impl From<cluster::Fate> for Fate {
         };
         let reason = fate.reason.map(Into::into);
         Self { sandbox: fate.sandbox, tenant: fate.tenant, outcome, reason }
+    }
+}
+
+impl From<cluster::WorkerSandbox> for WorkerSandbox {
+    fn from(record: cluster::WorkerSandbox) -> Self {
+        let size = record.size.unwrap_or_default();
+        Self {
+            state: record.state().into(),
+            drain: record.drain.map(|drain| match Drain::try_from(drain) {
+                Ok(Drain::Queued) => DrainState::Queued,
+                Ok(Drain::Moving) => DrainState::Moving,
+                Ok(Drain::Stuck) => DrainState::Stuck,
+                Err(_) => DrainState::Unknown,
+            }),
+            id: record.id,
+            tenant: record.tenant,
+            name: record.name,
+            vcpus: size.vcpus,
+            memory_mib: size.memory_mib,
+            target: record.target,
+            reason: record.reason.map(Into::into),
+        }
     }
 }

@@ -53,6 +53,10 @@ pub struct Key {
     pub volumes: Option<Vec<String>>,
     /// The id of the key that made it, and with which it ends. Null if an operator made it.
     pub parent: Option<String>,
+    /// Whether it is a share link's key, which can neither make keys nor revoke itself.
+    #[serde(default)]
+    #[schema(required)]
+    pub share: bool,
     pub description: String,
     pub created_at: Timestamp,
     pub expires_at: Option<Timestamp>,
@@ -159,6 +163,7 @@ impl CreateChildKey {
             volumes: granted(volumes.unwrap_or_default())?,
             ttl_s,
             description: description.unwrap_or_default(),
+            is_share: false,
         })
     }
 }
@@ -225,6 +230,7 @@ impl From<cluster::ApiKey> for Key {
             id: record.id,
             tenant: record.tenant,
             admin: record.admin,
+            share: record.is_share,
             sandbox: grant.sandbox,
             labels: grant.labels,
             description: record.description,

@@ -24,12 +24,14 @@ mod fleet;
 mod hardware;
 mod key;
 mod lifecycle;
+mod lineage;
 mod metrics;
 mod network;
 mod pool;
 mod port;
 mod sandbox;
 mod secret;
+mod sign_in;
 mod snapshot;
 mod template;
 mod tenant;
@@ -45,9 +47,9 @@ use utoipa::ToSchema;
 
 pub use self::{
     cluster::*, command::*, diff::*, entry::*, event::*, file::*, fleet::*, hardware::*, key::*,
-    lifecycle::*, metrics::*, network::*, pool::*, port::*, sandbox::*, secret::*, snapshot::*,
-    template::*, tenant::*, tenant_settings::*, time::Timestamp, timeline::*, usage::*, volume::*,
-    webhook::*,
+    lifecycle::*, lineage::*, metrics::*, network::*, pool::*, port::*, sandbox::*, secret::*,
+    sign_in::*, snapshot::*, template::*, tenant::*, tenant_settings::*, time::Timestamp,
+    timeline::*, usage::*, volume::*, webhook::*,
 };
 
 /// Labels, or environment variables.

@@ -162,18 +162,26 @@ impl Change {
     }
 }
 
-/// Selects the sandboxes that match all of it.
+/// Selects the sandboxes that match all of it. A delete takes only `state` and `labels`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct SandboxFilter {
     pub state: Option<SandboxState>,
     pub labels: Map,
+    /// A template's name.
+    pub template: Option<String>,
+    /// Part of the id, the name, the template's name or a label's `NAME=VALUE`, in either case.
+    pub search: Option<String>,
+    pub newest_first: Option<bool>,
 }
 
 impl SandboxFilter {
     setters! {
         state: SandboxState;
         entry label in labels;
+        into template: String;
+        into search: String;
+        newest_first: bool;
     }
 }
 
@@ -204,7 +212,7 @@ impl From<cluster::Sandbox> for Sandbox {
         let size = record.size.unwrap_or_default();
         let lifetime = record.lifetime.unwrap_or_default();
         Self {
-            state: record.state().name().parse().unwrap_or(SandboxState::Unknown),
+            state: record.state().into(),
             id: record.id,
             name: record.name,
             reason: record.reason.map(Into::into),
@@ -260,6 +268,12 @@ impl From<cluster::BranchReply> for Branches {
             snapshot: reply.snapshot.unwrap_or_default().into(),
             items: reply.items.into_iter().map(Sandbox::from).collect(),
         }
+    }
+}
+
+impl From<cluster::State> for SandboxState {
+    fn from(state: cluster::State) -> Self {
+        state.name().parse().unwrap_or(Self::Unknown)
     }
 }
 

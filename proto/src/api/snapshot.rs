@@ -86,17 +86,30 @@ pub struct SnapshotFilter {
     /// If left out, every kind but `step` matches.
     pub kind: Option<SnapshotKind>,
     pub labels: Map,
+    pub newest_first: Option<bool>,
 }
 
 impl SnapshotFilter {
     setters! {
         into sandbox: String;
         kind: SnapshotKind;
+        newest_first: bool;
         entry label in labels;
     }
 }
 
 impl SnapshotKind {
+    pub(super) fn from_record(kind: i32) -> Self {
+        match Kind::try_from(kind) {
+            Ok(Kind::User) => Self::User,
+            Ok(Kind::Branch) => Self::Branch,
+            Ok(Kind::Suspend) => Self::Suspend,
+            Ok(Kind::Checkpoint) => Self::Checkpoint,
+            Ok(Kind::Step) => Self::Step,
+            Err(_) => Self::Unknown,
+        }
+    }
+
     /// The kind in the scheduler's records, unless this build does not know it.
     pub fn recorded(self) -> Option<Kind> {
         match self {
@@ -114,14 +127,7 @@ impl From<cluster::Snapshot> for Snapshot {
     fn from(record: cluster::Snapshot) -> Self {
         let size = record.size.unwrap_or_default();
         Self {
-            kind: match Kind::try_from(record.kind) {
-                Ok(Kind::User) => SnapshotKind::User,
-                Ok(Kind::Branch) => SnapshotKind::Branch,
-                Ok(Kind::Suspend) => SnapshotKind::Suspend,
-                Ok(Kind::Checkpoint) => SnapshotKind::Checkpoint,
-                Ok(Kind::Step) => SnapshotKind::Step,
-                Err(_) => SnapshotKind::Unknown,
-            },
+            kind: SnapshotKind::from_record(record.kind),
             id: record.id,
             name: record.name,
             sandbox: record.sandbox,

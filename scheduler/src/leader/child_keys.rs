@@ -59,9 +59,13 @@ impl ChildKeys {
         let from = request.cursor.as_deref().map(parse_cursor).transpose()?.unwrap_or_default();
         let read = |ledger: &Ledger| -> Result<_> {
             let caller = ledger.calling_key(&call.key)?;
-            let index = match caller.parent() {
-                Some(_) => Index::KeyFamily(&caller.id),
-                None => Index::AllKeys(&caller.tenant),
+            let view = ledger.view(call)?;
+            let shared =
+                request.shared_sandbox.as_deref().map(|it| view.sandbox(it)).transpose()?;
+            let index = match (&shared, caller.parent()) {
+                (Some(sandbox), _) => Index::Shares(&sandbox.id),
+                (None, Some(_)) => Index::KeyFamily(&caller.id),
+                (None, None) => Index::AllKeys(&caller.tenant),
             };
             let rows = ledger.keys.keys_from(index, from.0).skip_while(|row| *row < from);
             let keys = rows.filter_map(|(_, row)| ledger.keys.get(row)).map(with_id);
@@ -78,8 +82,8 @@ impl ChildKeys {
             if !caller.oversees(&ledger.key(id)?) {
                 return Err(no_such_key(id));
             }
-            // A lasting key may be shared, as in a dashboard, and one holder must not end it for all.
-            if caller.id == id && !caller.is_short_lived() {
+            // A link or a lasting key may have many holders, and one must not end it for all.
+            if caller.id == id && (caller.is_share || !caller.is_short_lived()) {
                 caller.effective_grant().require_scope(Scope::Manage)?;
             }
             Ok(Command::RevokeKey(id.to_owned()))
@@ -121,6 +125,9 @@ const OWNER_LABEL_PREFIX: &str = "coppice.key/";
 
 fn plan_key(ledger: &Ledger, call: &Call, request: &CreateChildKeyRequest) -> Result<ApiKey> {
     let (parent, view, now_ms) = (ledger.calling_key(&call.key)?, ledger.view(call)?, now_ms());
+    if parent.is_share {
+        return Err(Code::Forbidden.because("a share link cannot make keys or other links"));
+    }
     let sandbox = request.sandbox.as_deref().map(|it| view.sandbox_with_history(it)).transpose()?;
     let scope = request.scope.map(|_| request.scope());
     let volumes = granted_volumes(&view, &request.volumes)?;
@@ -141,6 +148,7 @@ fn plan_key(ledger: &Ledger, call: &Call, request: &CreateChildKeyRequest) -> Re
         id: key_id(&request.digest),
         digest: request.digest.clone(),
         admin: false,
+        is_share: request.is_share,
         descendants_made: 0,
         description: request.description.clone(),
         created_unix_ms: now_ms,

@@ -8,7 +8,8 @@
 //! ```text
 //! volumes/     records, mounts, tickets, commits, heads
 //! workers/     sessions, liveness, rescheduler, drain, reclaim, pools, status
-//! calls        sandboxes, snapshots, timeline, disks, access, tenants, child_keys, queries, watch
+//! calls        sandboxes, snapshots, timeline, disks, access, tenants, child_keys, sign_in,
+//!              queries, lineage, watch
 //! templates/   catalog, builds, files, prepare          collector, backups, revocations, timers
 //! records      events, audit, usage, and the journals that keep them in the bucket
 //! proposer     turns a call's plan into a log entry
@@ -26,6 +27,7 @@ mod disks;
 mod events;
 mod fleet;
 mod journal;
+mod lineage;
 mod pins;
 mod proposer;
 mod queries;
@@ -33,6 +35,7 @@ mod query_limit;
 mod revocations;
 mod sandboxes;
 mod settings;
+mod sign_in;
 mod snapshots;
 mod templates;
 mod tenant_http;
@@ -66,10 +69,12 @@ use self::{
     events::EventLog,
     fleet::Fleet,
     journal::Journal,
+    lineage::Lineages,
     proposer::Proposer,
     queries::Queries,
     revocations::RevocationLogger,
     sandboxes::Sandboxes,
+    sign_in::SignInCodes,
     snapshots::Snapshots,
     templates::{
         builds::{BuildCoordinator, abandon_builds},
@@ -108,6 +113,7 @@ pub struct Leader {
     pub fleet: Arc<Fleet>,
 
     pub queries: Arc<Queries>,
+    pub lineages: Lineages,
     pub sandboxes: Arc<Sandboxes>,
     pub snapshots: Snapshots,
     pub timelines: Timelines,
@@ -116,6 +122,7 @@ pub struct Leader {
     pub access: AccessControl,
     pub tenants: Tenants,
     pub child_keys: ChildKeys,
+    pub sign_in_codes: SignInCodes,
     pub tenant_settings: TenantSettings,
     pub watches: Arc<Watches>,
     pub webhooks: Arc<Webhooks>,
@@ -200,6 +207,8 @@ impl Leader {
             tenants: Tenants::new(&cx, &proposer, &revocations),
             tenant_settings: TenantSettings::new(&cx, &proposer),
             child_keys: ChildKeys::new(&cx, &proposer, &revocations),
+            sign_in_codes: SignInCodes::default(),
+            lineages: Lineages::new(&cx, &fleet),
             watches: Arc::new(Watches::new(&cx)),
             webhooks: Arc::new(Webhooks::new(&cx, &proposer, &events, &revocations)),
             catalog: TemplateCatalog::new(&cx, &proposer, &preparer, &builds),

@@ -71,6 +71,7 @@ impl Queries {
                 })
                 && view.created_unix_ms >= request.created_since_unix_ms
                 && has_all(&view.labels, &labels)
+                && (request.search.is_empty() || view.mentions(&request.search))
         };
         let read = |ledger: &Ledger| -> Result<_> {
             let view = ledger.view(call)?;

@@ -38,6 +38,8 @@ impl Row for ApiKey {
     fn indexes(&self) -> Vec<(Index<'_>, u64)> {
         let mut listed = vec![Index::AllKeys(&self.tenant)];
         listed.extend((!self.is_short_lived()).then_some(Index::Tenant(&self.tenant)));
+        let shared = self.effective_grant().sandbox.as_deref().filter(|_| self.is_share);
+        listed.extend(shared.map(Index::Shares));
         let mut due = None;
         // An operator's key stays on record when it expires, so that its holder is told why it fails.
         if self.parent().is_some() {

@@ -60,7 +60,7 @@ pub use self::{
     outbox::{JournalSnapshot, Outbox},
     query::has_all,
     restored::Sealed,
-    rows::pool_key,
+    rows::{after, pool_key},
     table::{Index, Row, Table},
     tenants::Usage,
     uploads::{Holders, Roots},

@@ -65,6 +65,8 @@ pub enum Index<'a> {
     AllKeys(&'a str),
     /// The API keys that descend from a key, and that key too if it is itself a child.
     KeyFamily(&'a str),
+    /// The API keys of a sandbox's share links.
+    Shares(&'a str),
     /// The sandboxes that mount a volume, in any state but deleted.
     Mounts(&'a str),
     /// Those of them that pin this version.
@@ -106,6 +108,7 @@ impl Index<'_> {
             Self::Secret { tenant, name } => format!("x{tenant}\0{name}"),
             Self::AllKeys(tenant) => format!("K{tenant}"),
             Self::KeyFamily(key) => format!("F{key}"),
+            Self::Shares(sandbox) => format!("S{sandbox}"),
             Self::Mounts(volume) => format!("M{volume}"),
             Self::Pins { volume, version } => format!("P{volume}\0{version}"),
             Self::MountsOn(worker) => format!("O{worker}"),

@@ -3,7 +3,7 @@
 use coppice_proto::cluster::{
     ApiKey, ApiKeys, Backup, BackupRequest, Backups, Classes, Empty, FleetStatus, KeyRequest,
     ListKeysRequest, Pool, PoolRequest, Pools, Revocation, Tenant, TenantStatus, Tenants,
-    WorkerChange, WorkerRequest, admin_server::Admin,
+    WorkerChange, WorkerRequest, WorkerSandboxes, admin_server::Admin,
 };
 use tonic::Request;
 
@@ -32,6 +32,16 @@ impl Admin for Service {
 
     async fn drain(&self, request: Request<WorkerRequest>) -> Reply<WorkerChange> {
         self.run(request, async |leader, _, it| leader.drainer.drain(&it).await).await
+    }
+
+    async fn list_worker_sandboxes(
+        &self,
+        request: Request<WorkerRequest>,
+    ) -> Reply<WorkerSandboxes> {
+        self.read(request, async |leader, call, it| {
+            Ok(WorkerSandboxes { items: leader.drainer.sandboxes_on(&call, &it.worker).await? })
+        })
+        .await
     }
 
     async fn declare_lost(&self, request: Request<WorkerRequest>) -> Reply<WorkerChange> {

@@ -5,11 +5,12 @@ use coppice_proto::{
     cluster::{
         ApiKey, BranchReply, BranchRequest, Collection, CreateChildKeyRequest, CreateRequest,
         CreateSnapshotRequest, DiskPiece, Empty, KeepSnapshotRequest, KeyPage, KeyRequest,
-        LifecycleEvent, ListChildKeysRequest, ListSandboxesRequest, ListSnapshotsRequest,
-        ListStepsRequest, PutSecretRequest, ResumeRequest, RollbackRequest, Route, RouteUpdate,
-        Routes, SandboxFilter, SandboxPage, SandboxRequest, Secret, SecretList, SecretRequest,
-        SecretValue, SetNetworkRequest, Snapshot, SnapshotPage, SnapshotRequest, StepPage,
-        SuspendRequest, Templates, UndoRequest, UpdateRequest, Verification, WatchEventsRequest,
+        LifecycleEvent, Lineage, LineageRequest, ListChildKeysRequest, ListSandboxesRequest,
+        ListSnapshotsRequest, ListStepsRequest, PutSecretRequest, ResumeRequest, RollbackRequest,
+        Route, RouteUpdate, Routes, SandboxFilter, SandboxPage, SandboxRequest, SealedKey, Secret,
+        SecretList, SecretRequest, SecretValue, SetNetworkRequest, SignInCodeRequest,
+        SignInDeadline, Snapshot, SnapshotPage, SnapshotRequest, StepPage, SuspendRequest,
+        Templates, UndoRequest, UpdateRequest, Verification, WatchEventsRequest,
         WatchRoutesRequest, scheduler_server::Scheduler,
     },
 };
@@ -173,6 +174,10 @@ impl Scheduler for Service {
         .await
     }
 
+    async fn get_lineage(&self, request: Request<LineageRequest>) -> Reply<Lineage> {
+        self.read(request, async |leader, call, it| leader.lineages.get(&call, &it).await).await
+    }
+
     async fn export_disk(&self, request: Request<SnapshotRequest>) -> Reply<Replies<DiskPiece>> {
         let (call, id_or_name) = (Call::of(&request), &request.get_ref().snapshot);
         let leader = self.leader().await?;
@@ -192,6 +197,14 @@ impl Scheduler for Service {
             leader.child_keys.revoke(&call, &it.id).await.map(|()| Empty {})
         })
         .await
+    }
+
+    async fn put_sign_in_code(&self, request: Request<SealedKey>) -> Reply<SignInDeadline> {
+        self.run(request, async |leader, call, it| leader.sign_in_codes.put(&call, it)).await
+    }
+
+    async fn take_sign_in_code(&self, request: Request<SignInCodeRequest>) -> Reply<SealedKey> {
+        self.run(request, async |leader, _, it| leader.sign_in_codes.take(&it.code_digest)).await
     }
 
     async fn list_templates(&self, request: Request<Empty>) -> Reply<Templates> {

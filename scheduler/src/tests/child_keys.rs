@@ -72,7 +72,7 @@ impl TestCluster {
     async fn listed_by(&self, caller: &KeyRecord) -> Vec<String> {
         let (mut ids, mut cursor) = (Vec::new(), None);
         loop {
-            let request = ListChildKeysRequest { limit: 2, cursor };
+            let request = ListChildKeysRequest { limit: 2, cursor, shared_sandbox: None };
             let page = call_as!(self, caller, list_child_keys, request).await.unwrap();
             ids.extend(page.items.into_iter().map(|key| key.id));
             cursor = page.next_cursor;
@@ -239,4 +239,33 @@ async fn short_lived_keys_have_limits_of_their_own() {
     assert_eq!(listed.len(), limits::KEYS);
     cluster.full_key().await;
     cluster.revoke_as(&first, &first).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_share_link_is_listed_under_its_sandbox_and_only_its_overseers_can_end_or_extend_it() {
+    let cluster = TestCluster::new().await;
+    cluster.create("a").await;
+    cluster.create("b").await;
+    let root = cluster.full_key().await;
+    let link_to = |sandbox| {
+        let scope = Some(Scope::Use.into());
+        lasting(600, CreateChildKeyRequest { is_share: true, scope, ..for_sandbox(sandbox) })
+    };
+    let link = cluster.child(&root, link_to("a")).await;
+    cluster.child(&root, link_to("b")).await;
+    let bystander = cluster.child(&root, for_sandbox("a")).await;
+    let shares = async |caller: &KeyRecord, sandbox: &str| {
+        let shared_sandbox = Some(sandbox.into());
+        let request = ListChildKeysRequest { shared_sandbox, ..Default::default() };
+        let page = call_as!(cluster, caller, list_child_keys, request).await;
+        page.map(|page| ids(&page.items)).map_err(|error| error.code)
+    };
+    assert_eq!(shares(&root, "a").await, Ok(ids([&link])));
+    assert_eq!(shares(&bystander, "a").await, Ok(Vec::new()));
+    assert_eq!(shares(&link, "b").await, Err(Code::NotFound));
+
+    assert_eq!(cluster.refusal(&link, any_key()).await, Code::Forbidden);
+    assert_eq!(cluster.revoke_as(&link, &link).await, Err(Code::Forbidden));
+    cluster.revoke_as(&root, &link).await.unwrap();
+    assert_eq!(shares(&root, "a").await, Ok(Vec::new()));
 }

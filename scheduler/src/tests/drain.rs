@@ -1,6 +1,6 @@
 //! Emptying a worker.
 
-use coppice_proto::cluster::{fate::Outcome, worker_status::Condition};
+use coppice_proto::cluster::{fate::Outcome, worker_sandbox::Drain, worker_status::Condition};
 
 use super::*;
 
@@ -109,4 +109,28 @@ async fn a_sandbox_that_will_not_start_elsewhere_returns_to_its_worker() {
     assert_eq!(change.sandboxes[0].reason.as_ref().unwrap().code, "start_failed");
     assert_eq!(cluster.reaches("a", State::Running).await.generation, 1);
     assert_eq!(admin!(cluster, drain, worker("nobody")).await.unwrap_err().code, Code::NotFound);
+}
+
+#[tokio::test]
+async fn a_workers_sandboxes_show_how_far_its_drain_has_got() {
+    let cluster = TestCluster::new().await;
+    cluster.create("a").await;
+    let only = async || {
+        let mut listed = admin!(cluster, list_worker_sandboxes, worker("stand-in")).await.unwrap();
+        listed.items.pop()
+    };
+    let before = only().await.unwrap();
+    assert_eq!((before.name(), before.drain), ("a", None));
+
+    admin!(cluster, drain, worker("stand-in")).await.unwrap();
+    let stuck = only().await.unwrap();
+    assert!(stuck.drain() == Drain::Stuck && stuck.reason.is_some(), "{stuck:?}");
+
+    cluster.worker.hold();
+    cluster.add_worker("other", |_| {}).await;
+    let moving = until("move", async || only().await.filter(|it| it.drain() == Drain::Moving));
+    let moving = moving.await;
+    assert_eq!((moving.target(), &moving.reason), ("other", &None));
+    cluster.worker.release();
+    until("empty worker", async || only().await.is_none().then_some(())).await;
 }

@@ -389,6 +389,21 @@ async fn a_watcher_gets_keys_and_placed_sandboxes_then_changes() {
 }
 
 #[tokio::test]
+async fn a_search_finds_part_of_an_id_a_name_a_template_or_a_label() {
+    let cluster = TestCluster::new().await;
+    let id = cluster.create("Web-1").await.id;
+    let labels = BTreeMap::from([("team".to_owned(), "Équipe".to_owned())]);
+    call!(cluster, create_sandbox, CreateRequest { labels, ..named("db") }).await.unwrap();
+    for (search, found) in
+        [("wEB-", "Web-1"), (&id[3..], "Web-1"), ("m=éq", "db"), ("BASE", "Web-1db"), ("1=", "")]
+    {
+        let request = ListSandboxesRequest { search: search.into(), ..Default::default() };
+        let page = call!(cluster, list_sandboxes, request).await.unwrap();
+        assert_eq!(String::from_iter(page.items.iter().map(Sandbox::name)), found, "{search}");
+    }
+}
+
+#[tokio::test]
 async fn deleted_sandboxes_are_listed_only_when_that_state_is_asked_for() {
     let cluster = TestCluster::new().await;
     let labels = BTreeMap::from([("note".to_owned(), format!("two\nlines{}", "x".repeat(300)))]);

@@ -12,6 +12,7 @@ mod events;
 mod eviction;
 mod fake_worker;
 mod lifecycle;
+mod lineage;
 mod liveness;
 mod placement;
 mod reach;

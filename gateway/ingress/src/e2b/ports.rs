@@ -9,23 +9,17 @@ use axum::{
     middleware,
     response::Response,
 };
-use base64::{Engine, prelude::BASE64_STANDARD as BASE64};
-use coppice_proto::{Code, Error, cluster::Sandbox};
-use http::HeaderValue;
+use coppice_proto::{Code, Error};
 
 use super::{
     SANDBOX_ID, SANDBOX_PORT, errors, identity_env, target_port,
     tokens::{ACCESS_HEADER, TRAFFIC_HEADER, Token},
 };
 use crate::{
-    ports::PortProxy,
+    ports::{PortProxy, set_interpreter_env},
     service::{Caller, PortGrant, Trace, invalid},
     web::{ApiResult, PortRequest, wrap_request},
 };
-
-/// Passes the sandbox's variables to the code interpreter, as base64 of a JSON object. The
-/// interpreter was started in the template, before they existed.
-const ENV_HEADER: &str = "coppice-sandbox-env";
 
 pub fn router(proxy: Arc<PortProxy>) -> Router {
     Router::new()
@@ -73,10 +67,11 @@ async fn serve(
     // A server may have an `X-Access-Token` of its own, which must get through.
     let ours = [SANDBOX_ID, SANDBOX_PORT, TRAFFIC_HEADER].into_iter();
     ours.chain(has_access.then_some(ACCESS_HEADER)).for_each(|name| drop(headers.remove(name)));
-    if port.is_interpreter() {
-        headers.insert(ENV_HEADER, environment(&placement.sandbox));
+    let mut grant = PortGrant::granted(port, &placement, caller);
+    if let Some(variables) = &mut grant.interpreter_env {
+        variables.extend(identity_env(&placement.sandbox));
+        set_interpreter_env(headers, variables);
     }
-    let grant = PortGrant::granted(port, &placement, caller);
     Ok(proxy.forward(&grant, has_valid_token, host, request).await.map_err(
         |error| match error.code {
             Code::NotFound => Error { code: Code::SandboxFailed, ..error },
@@ -105,11 +100,4 @@ fn runs_no_code(path: &str) -> bool {
         ["", "contexts", id] | ["", "contexts", id, "restart"] => is_id(id),
         _ => false,
     }
-}
-
-fn environment(sandbox: &Sandbox) -> HeaderValue {
-    let mut variables = sandbox.env.clone();
-    variables.extend(identity_env(sandbox));
-    let encoded = BASE64.encode(serde_json::json!(variables).to_string());
-    encoded.try_into().expect("base64 fits a header")
 }

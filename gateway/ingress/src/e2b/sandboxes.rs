@@ -80,6 +80,7 @@ impl FromQuery for ListParams {
             states,
             template: fields.optional::<String>("template")?.map(|it| templates::name(&it).into()),
             created_since_unix_ms: since.map_or(0, Timestamp::unix_ms),
+            search: String::new(),
         }))
     }
 }

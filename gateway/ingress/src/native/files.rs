@@ -7,7 +7,7 @@ use utoipa::ToSchema;
 use utoipa_axum::{router::OpenApiRouter, routes};
 
 use crate::{
-    service::{Caller, Content, FileSource, SandboxRef, Services, invalid},
+    service::{Caller, Content, FileSource, FileTarget, SandboxRef, Services, invalid},
     web::{ApiResult, AppState, AuthedQuery, FromQuery, Path, QueryParams, body_stream, download},
 };
 
@@ -22,7 +22,8 @@ pub fn routes() -> OpenApiRouter<AppState> {
 #[schema(value_type = String, format = Binary)]
 pub struct Binary(());
 
-pub struct Mode(pub Option<u32>);
+/// A path, with the `mode` to give the file there.
+pub struct PathWithMode(pub GuestPath);
 
 impl FromQuery for GuestPath {
     fn take(fields: &mut QueryParams) -> Result<Self> {
@@ -38,13 +39,15 @@ impl FromQuery for GuestPath {
     }
 }
 
-impl FromQuery for Mode {
+impl FromQuery for PathWithMode {
     fn take(fields: &mut QueryParams) -> Result<Self> {
-        let Some(text) = fields.optional::<String>("mode")? else { return Ok(Self(None)) };
-        match u32::from_str_radix(&text, 8) {
-            Ok(mode @ ..=0o7777) => Ok(Self(Some(mode))),
+        let octal = |text: String| match u32::from_str_radix(&text, 8) {
+            Ok(mode @ ..=0o7777) => Ok(mode),
             _ => Err(invalid(format!("`mode` is {text:?}; give it in octal, such as 644"))),
-        }
+        };
+        let mut at = GuestPath::take(fields)?;
+        at.mode = fields.optional("mode")?.map(octal).transpose()?;
+        Ok(Self(at))
     }
 }
 
@@ -114,12 +117,22 @@ pub async fn send_file(
 async fn write_file(
     State(services): State<AppState>,
     Path(sandbox): Path<SandboxRef>,
-    AuthedQuery(caller, (mut at, Mode(mode))): AuthedQuery<(GuestPath, Mode)>,
+    AuthedQuery(caller, PathWithMode(at)): AuthedQuery<PathWithMode>,
     body: Body,
 ) -> ApiResult<StatusCode> {
-    at.mode = mode;
+    receive(&services, &caller, (&sandbox).into(), Content::File, at, body).await
+}
+
+pub async fn receive(
+    services: &Services,
+    caller: &Caller,
+    target: FileTarget<'_>,
+    content: Content,
+    at: GuestPath,
+    body: Body,
+) -> ApiResult<StatusCode> {
     let body = body_stream(body, services.limits.body_idle_timeout);
-    services.files.upload(&caller, &sandbox, Content::File, at, body).await?;
+    services.files.upload(caller, target, content, at, body).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -198,7 +211,5 @@ async fn write_archive(
     AuthedQuery(caller, at): AuthedQuery<GuestPath>,
     body: Body,
 ) -> ApiResult<StatusCode> {
-    let body = body_stream(body, services.limits.body_idle_timeout);
-    services.files.upload(&caller, &sandbox, Content::Archive, at, body).await?;
-    Ok(StatusCode::NO_CONTENT)
+    receive(&services, &caller, (&sandbox).into(), Content::Archive, at, body).await
 }

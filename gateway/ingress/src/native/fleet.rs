@@ -4,7 +4,7 @@ use axum::{Extension, Json, extract::State};
 use coppice_proto::{
     api::{
         AddMember, ChangeWorker, Cluster, Member, Page, Pool, Revocation, RevokeNode, SetPool,
-        Worker, WorkerChange,
+        Worker, WorkerChange, WorkerSandbox,
     },
     cluster::{AddMemberRequest, PoolRequest, SizeChoice},
 };
@@ -23,6 +23,7 @@ pub fn routes() -> OpenApiRouter<AppState> {
         .routes(routes!(remove_member))
         .routes(routes!(list_workers))
         .routes(routes!(get_worker))
+        .routes(routes!(list_worker_sandboxes))
         .routes(routes!(cordon))
         .routes(routes!(uncordon))
         .routes(routes!(drain))
@@ -116,6 +117,23 @@ async fn get_worker(
     AuthedQuery(caller, ()): AuthedQuery,
 ) -> ApiResult<Json<Worker>> {
     Ok(Json(services.cluster.worker(&caller, &worker).await?))
+}
+
+/// List a worker's sandboxes
+///
+/// While the worker drains, each says whether it is moving, and if not, why.
+#[utoipa::path(
+    get, path = "/v1/cluster/workers/{worker}/sandboxes", tag = "cluster",
+    params(("worker" = String, Path)),
+    security(("key" = ["admin"])),
+    responses((status = 200, description = "Every tenant's, oldest first.", body = Page<WorkerSandbox>)),
+)]
+async fn list_worker_sandboxes(
+    State(services): State<AppState>,
+    Path(worker): Path<String>,
+    AuthedQuery(caller, ()): AuthedQuery,
+) -> ApiResult<Json<Page<WorkerSandbox>>> {
+    Ok(Json(services.cluster.sandboxes_on(&caller, worker).await?))
 }
 
 type Changed = ApiResult<(Audited, Json<WorkerChange>)>;

@@ -1,4 +1,4 @@
-//! `/v1/keys` and `/v1/cluster/keys`
+//! `/v1/key`, `/v1/keys` and `/v1/cluster/keys`
 
 use axum::{Json, extract::State, response::IntoResponse};
 use coppice_proto::{
@@ -18,6 +18,7 @@ use crate::{
 
 pub fn routes() -> OpenApiRouter<AppState> {
     OpenApiRouter::new()
+        .routes(routes!(get_own_key))
         .routes(routes!(create_child_key, list_child_keys))
         .routes(routes!(revoke_child_key))
         .routes(routes!(create_key, list_keys))
@@ -35,6 +36,17 @@ impl FromQuery for TenantFilter {
 fn created(new: NewKey) -> impl IntoResponse {
     let audited = AuditDetails::target(&new.key.id);
     (StatusCode::CREATED, [(CACHE_CONTROL, "no-store")], audited, Json(new))
+}
+
+/// Get the key that makes this call
+///
+/// It says what the key may do. This works while there is no leader.
+#[utoipa::path(
+    get, path = "/v1/key", tag = "keys", security(("key" = ["read"])),
+    responses((status = 200, description = "Its record, with no secret.", body = Key)),
+)]
+async fn get_own_key(AuthedQuery(caller, ()): AuthedQuery) -> ApiResult<Json<Key>> {
+    Ok(Json(caller.key()?.record().into()))
 }
 
 /// Make a narrower key
@@ -65,7 +77,7 @@ async fn list_child_keys(
     State(services): State<AppState>,
     AuthedQuery(caller, paging): AuthedQuery<Paging>,
 ) -> ApiResult<Json<Page<Key>>> {
-    Ok(Json(services.keys.list_children(&caller, paging).await?))
+    Ok(Json(services.keys.list_children(&caller, None, paging).await?))
 }
 
 /// Revoke one of your keys

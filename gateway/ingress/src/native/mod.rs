@@ -10,12 +10,14 @@ mod files;
 mod fleet;
 mod keys;
 mod lifecycle;
+mod lineage;
 mod metrics;
 mod network;
 mod openapi;
 mod policy;
 mod ports;
 mod sandboxes;
+mod sign_in;
 mod snapshot_files;
 mod snapshots;
 mod sse;
@@ -56,6 +58,7 @@ pub fn router(services: AppState, audit_log: Arc<AuditLog>) -> Router {
         .merge(volume_files::routes())
         .merge(diffs::routes())
         .merge(timelines::routes())
+        .merge(lineage::routes())
         .merge(usage::routes())
         .merge(network::routes())
         .merge(webhooks::routes())
@@ -64,14 +67,18 @@ pub fn router(services: AppState, audit_log: Arc<AuditLog>) -> Router {
         .merge(cluster::routes())
         .merge(fleet::routes())
         .merge(keys::routes())
+        .merge(sign_in::routes())
         .merge(tenant_settings::routes())
         .merge(tenants::routes());
-    let policy = Box::new(NativePolicy::new(authenticated.get_openapi()));
+    let open = sign_in::open_routes();
+    let audited = authenticated.get_openapi().clone().merge_from(open.get_openapi().clone());
+    let policy = Box::new(NativePolicy::new(&audited));
     let permissions = policy::permissions(authenticated.get_openapi());
     let gate = Gate::new(Arc::clone(&services), audit_log, policy, permissions);
     let (router, paths) = OpenApiRouter::new()
         .routes(routes!(health))
         .routes(routes!(readiness))
+        .merge(open.route_layer(middleware::from_fn_with_state(gate.clone(), gate::audit)))
         .merge(authenticated.route_layer(middleware::from_fn_with_state(gate, gate::enforce)))
         .split_for_parts();
     let document = ([(CONTENT_TYPE, "application/json")], Bytes::from(openapi::document(paths)));

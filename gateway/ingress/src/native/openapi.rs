@@ -15,7 +15,7 @@ use utoipa::{
 struct CommonComponents;
 
 /// The parameters that mean the same on every route that has them.
-const PARAMETER_DESCRIPTIONS: [(&str, &str); 15] = [
+const PARAMETER_DESCRIPTIONS: [(&str, &str); 16] = [
     ("sandbox", "A sandbox's id or name."),
     ("snapshot", "A snapshot's id or name."),
     ("volume", "A volume's id or name."),
@@ -24,6 +24,7 @@ const PARAMETER_DESCRIPTIONS: [(&str, &str); 15] = [
     ("worker", "A worker's name."),
     ("tenant", "A tenant's name."),
     ("label", "`NAME=VALUE`. All that are given must match."),
+    ("newest_first", "Reverses the order."),
     ("limit", "The most items on the page: 1 to 1000, and 100 if left out."),
     ("cursor", "The `next_cursor` of the page before."),
     ("path", "A path in the sandbox. A relative one, or `~/…`, starts at the user's home."),
@@ -49,9 +50,14 @@ pub fn document(handlers: OpenApi) -> String {
     let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
     api.components.get_or_insert_default().add_security_scheme("key", bearer);
 
-    for path in api.paths.paths.values_mut() {
+    for (route, path) in &mut api.paths.paths {
         if let Some(post) = &mut path.post {
-            add_idempotency_key(post);
+            let about = "A repeat with the same key joins the first request, for 24 hours.";
+            add_header::<String>(post, "Idempotency-Key", about);
+            if ["commands", "files"].iter().any(|it| route.contains(&format!("{{sandbox}}/{it}"))) {
+                let about = "Has no effect, and fails, unless the sandbox is in this generation.";
+                add_header::<u32>(post, "Coppice-Generation", about);
+            }
         }
         [&mut path.get, &mut path.post, &mut path.put, &mut path.patch, &mut path.delete]
             .into_iter()
@@ -61,14 +67,14 @@ pub fn document(handlers: OpenApi) -> String {
     api.to_pretty_json().expect("the document has only string keys") + "\n"
 }
 
-fn add_idempotency_key(operation: &mut Operation) {
-    let key = ParameterBuilder::new()
-        .name("Idempotency-Key")
+fn add_header<T: PartialSchema>(operation: &mut Operation, name: &str, description: &str) {
+    let header = ParameterBuilder::new()
+        .name(name)
         .parameter_in(ParameterIn::Header)
         .required(Required::False)
-        .description(Some("A repeat with the same key joins the first request, for 24 hours."))
-        .schema(Some(String::schema()));
-    operation.parameters.get_or_insert_default().push(key.build().into());
+        .description(Some(description))
+        .schema(Some(T::schema()));
+    operation.parameters.get_or_insert_default().push(header.build().into());
 }
 
 fn add_defaults(operation: &mut Operation) {

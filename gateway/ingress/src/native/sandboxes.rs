@@ -46,6 +46,19 @@ impl FromQuery for SandboxFilter {
     }
 }
 
+/// A list takes more parameters than a delete does.
+struct ListFilter(SandboxFilter);
+
+impl FromQuery for ListFilter {
+    fn take(fields: &mut QueryParams) -> Result<Self> {
+        let mut filter = SandboxFilter::take(fields)?;
+        filter.template = fields.optional("template")?;
+        filter.search = fields.optional("search")?;
+        filter.newest_first = fields.optional("newest_first")?;
+        Ok(Self(filter))
+    }
+}
+
 /// Create a sandbox
 #[utoipa::path(
     post, path = "/v1/sandboxes", tag = "sandboxes", request_body = CreateSandbox,
@@ -89,22 +102,31 @@ fn create_request(body: CreateSandbox) -> Result<CreateRequest> {
 }
 
 /// List sandboxes
+///
+/// A page examines at most 10,000 records. With a filter it may therefore be short, or empty, and
+/// still have a `next_cursor`.
 #[utoipa::path(
     get, path = "/v1/sandboxes", tag = "sandboxes",
     params(
         ("state" = Option<String>, Query, description = "Only those in this state."),
         ("label" = Option<Vec<String>>, Query),
+        ("template" = Option<String>, Query, description = "Only those of this template."),
+        ("search" = Option<String>, Query, description = "Part of the id, the name, the template's name or a label's `NAME=VALUE`, in either case."),
+        ("newest_first" = Option<bool>, Query),
         ("limit" = Option<u32>, Query),
         ("cursor" = Option<String>, Query),
     ),
     security(("key" = ["read"])),
-    responses((status = 200, description = "Oldest first.", body = Page<Sandbox>)),
+    responses((status = 200, description = "Oldest first by default.", body = Page<Sandbox>)),
 )]
 async fn list_sandboxes(
     State(services): State<AppState>,
-    AuthedQuery(caller, (filter, paging)): AuthedQuery<(SandboxFilter, Paging)>,
+    AuthedQuery(caller, (ListFilter(mut filter), paging)): AuthedQuery<(ListFilter, Paging)>,
 ) -> ApiResult<Json<Page<Sandbox>>> {
     let request = ListSandboxesRequest {
+        template: filter.template.take(),
+        search: filter.search.take().unwrap_or_default(),
+        newest_first: filter.newest_first.unwrap_or(false),
         filter: Some(to_filter(filter)),
         limit: paging.checked_limit()?,
         cursor: paging.cursor,

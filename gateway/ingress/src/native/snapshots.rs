@@ -32,6 +32,7 @@ impl FromQuery for SnapshotFilter {
         filter.sandbox = fields.optional("sandbox")?;
         filter.kind = fields.optional("kind")?;
         filter.labels = fields.labels()?;
+        filter.newest_first = fields.optional("newest_first")?;
         Ok(filter)
     }
 }
@@ -81,11 +82,12 @@ async fn keep_snapshot(
         ("sandbox" = Option<String>, Query, description = "Only those of this sandbox."),
         ("kind" = Option<String>, Query, description = "If left out, every kind but `step`."),
         ("label" = Option<Vec<String>>, Query),
+        ("newest_first" = Option<bool>, Query),
         ("limit" = Option<u32>, Query),
         ("cursor" = Option<String>, Query),
     ),
     security(("key" = ["read"])),
-    responses((status = 200, description = "Oldest first.", body = Page<Snapshot>)),
+    responses((status = 200, description = "Oldest first by default.", body = Page<Snapshot>)),
 )]
 async fn list_snapshots(
     State(services): State<AppState>,
@@ -97,7 +99,7 @@ async fn list_snapshots(
         labels: filter.labels,
         limit: paging.checked_limit()?,
         cursor: paging.cursor,
-        ..ListSnapshotsRequest::default()
+        newest_first: filter.newest_first.unwrap_or(false),
     };
     let page = services.snapshots.list(&caller, request).await?;
     Ok(Json(Page::new(page.items, page.next_cursor)))

@@ -7,11 +7,11 @@ use utoipa_axum::{router::OpenApiRouter, routes};
 
 use super::{
     entries::{self, ListQuery},
-    files::{self, Binary, Mode},
+    files::{self, Binary, PathWithMode},
 };
 use crate::{
     service::{Content, FileSource, VolumeRef},
-    web::{ApiResult, AppState, AuthedJson, AuthedQuery, Path, body_stream},
+    web::{ApiResult, AppState, AuthedJson, AuthedQuery, Path},
 };
 
 pub fn routes() -> OpenApiRouter<AppState> {
@@ -70,13 +70,10 @@ async fn read_volume_file(
 async fn write_volume_file(
     State(services): State<AppState>,
     Path(volume): Path<VolumeRef>,
-    AuthedQuery(caller, (mut at, Mode(mode))): AuthedQuery<(GuestPath, Mode)>,
+    AuthedQuery(caller, PathWithMode(at)): AuthedQuery<PathWithMode>,
     body: Body,
 ) -> ApiResult<StatusCode> {
-    at.mode = mode;
-    let body = body_stream(body, services.limits.body_idle_timeout);
-    services.files.upload(&caller, &volume, Content::File, at, body).await?;
-    Ok(StatusCode::NO_CONTENT)
+    files::receive(&services, &caller, (&volume).into(), Content::File, at, body).await
 }
 
 /// Remove a volume's file, or a directory with all that it holds
@@ -139,9 +136,7 @@ async fn write_volume_archive(
     AuthedQuery(caller, at): AuthedQuery<GuestPath>,
     body: Body,
 ) -> ApiResult<StatusCode> {
-    let body = body_stream(body, services.limits.body_idle_timeout);
-    services.files.upload(&caller, &volume, Content::Archive, at, body).await?;
-    Ok(StatusCode::NO_CONTENT)
+    files::receive(&services, &caller, (&volume).into(), Content::Archive, at, body).await
 }
 
 /// Describe a file, a directory or a symlink in a volume

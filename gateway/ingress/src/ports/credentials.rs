@@ -56,12 +56,13 @@ impl Credentials {
     }
 }
 
-/// Over HTTPS the cookie also works in another site's iframe, which is where previews are shown.
-pub fn cookie(is_https: bool, token: &str, seconds: u64) -> String {
-    let (name, scope) = match is_https {
-        true => (SECURE_COOKIE, "Secure; SameSite=None; Partitioned"),
-        false => (PLAIN_COOKIE, "SameSite=Lax"),
-    };
+/// Previews are shown in another site's iframe, where only a `Secure` cookie works. Browsers take one
+/// over HTTPS, and from names under `localhost`. Only to those do they send `Sec-Fetch-Dest`.
+pub fn cookie(is_https: bool, request: &HeaderMap, token: &str, seconds: u64) -> String {
+    let is_framed = request.get("sec-fetch-dest").is_some_and(|it| it == "iframe");
+    let name = if is_https { SECURE_COOKIE } else { PLAIN_COOKIE };
+    let scope =
+        if is_https || is_framed { "Secure; SameSite=None; Partitioned" } else { "SameSite=Lax" };
     format!("{name}={token}; Path=/; Max-Age={seconds}; HttpOnly; {scope}")
 }
 

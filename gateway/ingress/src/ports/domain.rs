@@ -33,6 +33,11 @@ impl PortDomain {
         format!("{}://{number}-{sandbox}.{}", self.scheme(), self.authority())
     }
 
+    /// Every port's origin, as a content security policy names them.
+    pub fn origins(&self) -> String {
+        format!("{}://*.{}", self.scheme(), self.authority())
+    }
+
     /// The name, with its port if that is not the scheme's own.
     pub(crate) fn authority(&self) -> String {
         self.port.map_or_else(|| self.name.clone(), |port| format!("{}:{port}", self.name))

@@ -1,6 +1,8 @@
 //! Which headers pass through the proxy. A guest's response is hostile: it may affect its own
 //! origin, but not another sandbox's, the API's, or a proxy in front of this one.
 
+use base64::{Engine, prelude::BASE64_STANDARD as BASE64};
+use coppice_proto::api::Map;
 use http::{
     HeaderMap, HeaderName, HeaderValue,
     header::{
@@ -58,6 +60,13 @@ pub fn strip_hop_by_hop(headers: &mut HeaderMap, websocket: bool) {
         headers.insert(CONNECTION, HeaderValue::from_static("upgrade"));
         headers.insert(UPGRADE, HeaderValue::from_static("websocket"));
     }
+}
+
+/// Passes the sandbox's variables to the code interpreter, as base64 of a JSON object. The
+/// interpreter was started in the template, before they existed.
+pub fn set_interpreter_env(headers: &mut HeaderMap, variables: &Map) {
+    let encoded = BASE64.encode(serde_json::json!(variables).to_string());
+    headers.insert("coppice-sandbox-env", encoded.try_into().expect("base64 fits a header"));
 }
 
 /// Filters a response that is served under the port's own host name.

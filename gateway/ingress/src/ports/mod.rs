@@ -26,7 +26,7 @@ use coppice_proto::{
 };
 use http::{
     HeaderMap, Method, StatusCode,
-    header::{ACCEPT, CACHE_CONTROL, HOST, LOCATION, SET_COOKIE},
+    header::{ACCEPT, CACHE_CONTROL, HOST, LOCATION, ORIGIN, SET_COOKIE},
     uri::Authority,
 };
 use tokio_util::either::Either;
@@ -38,28 +38,33 @@ use self::{
 };
 use crate::{
     service::{Port, PortGrant, Services, Trace, invalid},
-    web::{ApiError, PortRequest, wrap_request},
+    web::{ApiError, Origin, PortRequest, allow_origins, wrap_request},
 };
 
-pub use self::domain::PortDomain;
+pub use self::{domain::PortDomain, headers::set_interpreter_env};
 
 pub struct PortProxy {
     pub services: Arc<Services>,
     pub domain: PortDomain,
 }
 
-/// Serves the requests that are for a port, and passes the others to `api`.
-pub fn route_or_else(api: Router, proxy: Arc<PortProxy>) -> Router {
-    let api = api.layer(Extension(proxy.domain.clone()));
+/// Serves the requests that are for a port, and passes the others to `api`. Pages of the allowed
+/// `origins` may call the API, and a port that they choose by headers, which is on the API's origin.
+pub fn route_or_else(api: Router, proxy: Arc<PortProxy>, origins: &[Origin]) -> Router {
+    let api = allow_origins(api, origins).layer(Extension(proxy.domain.clone()));
     let ports = Router::new()
         .fallback(serve)
         .layer(middleware::from_fn(wrap_request))
         .layer(Extension(PortRequest));
     let ports = ports.with_state(proxy.clone());
+    let ports_for_pages = allow_origins(ports.clone(), origins);
     Router::new().fallback_service(tower::service_fn(move |request: Request| {
-        let by_headers =
-            [SANDBOX_HEADER, PORT_HEADER].iter().any(|it| request.headers().contains_key(*it));
-        let router = if by_headers || proxy.by_host(&request).is_some() { &ports } else { &api };
+        let has = |header: &str| request.headers().contains_key(header);
+        let router = match proxy.by_host(&request) {
+            None if !has(SANDBOX_HEADER) && !has(PORT_HEADER) => &api,
+            None if has(ORIGIN.as_str()) && request.method() != Method::OPTIONS => &ports_for_pages,
+            _ => &ports,
+        };
         router.clone().oneshot(request)
     }))
 }
@@ -91,12 +96,15 @@ async fn serve(
         };
         let headers = [
             (LOCATION, format!("{origin}{}", head.uri)),
-            (SET_COOKIE, credentials::cookie(scheme == "https", token, *seconds)),
+            (SET_COOKIE, credentials::cookie(scheme == "https", &head.headers, token, *seconds)),
             (CACHE_CONTROL, "no-store".to_owned()),
         ];
         return Ok((StatusCode::SEE_OTHER, headers).into_response());
     }
 
+    if let Some(variables) = grant.interpreter_env.as_ref().filter(|_| grant.token.is_some()) {
+        set_interpreter_env(&mut head.headers, variables);
+    }
     Ok(proxy.relay(&grant, host, forwarded, Request::from_parts(head, body)).await?)
 }
 

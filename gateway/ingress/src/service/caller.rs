@@ -21,6 +21,8 @@ pub struct Caller {
     admin: bool,
     /// Set for the holder of a sandbox's token.
     generation: Option<TokenGeneration>,
+    /// The only generation of a sandbox whose VM the request may act on.
+    pub(super) required_generation: Option<u32>,
     /// Set if the key is limited to labels. All clones of a request's caller share it.
     pub(super) label_access: Option<Arc<LabelAccess>>,
 }
@@ -48,11 +50,23 @@ impl Caller {
     /// A caller whose access depends on no key, such as a client of a public port.
     pub fn on_behalf_of(tenant: String, Trace { traceparent, request_id }: Trace) -> Self {
         let call = Call { tenant, traceparent, request_id, ..Call::default() };
-        Self { call, key: None, admin: false, generation: None, label_access: None }
+        Self {
+            call,
+            key: None,
+            admin: false,
+            generation: None,
+            required_generation: None,
+            label_access: None,
+        }
     }
 
     pub(super) fn limited_to(self, generation: TokenGeneration) -> Self {
         Self { generation: Some(generation), ..self }
+    }
+
+    #[must_use]
+    pub fn in_generation(self, required_generation: Option<u32>) -> Self {
+        Self { required_generation, ..self }
     }
 
     /// A narrow key has idempotency keys of its own, so that it can neither get another key's answer

@@ -7,7 +7,7 @@ use coppice_proto::{
     Code, Error, Result,
     api::{
         Backup, ClassUse, Cluster as Overview, Collection, Member, Page, Pool, Revocation,
-        Timestamp, Verification, Worker, WorkerChange, WorkerState,
+        Timestamp, Verification, Worker, WorkerChange, WorkerSandbox, WorkerState,
     },
     cluster::{
         self, AddMemberRequest, BackupRequest, Empty, FleetStatus, MemberList, MemberRequest,
@@ -83,6 +83,18 @@ impl Cluster {
         let found = self.fleet(caller).await?.workers.into_iter().find(|it| it.name == name);
         let missing = || Code::NotFound.because(format!("there is no worker {name:?}"));
         found.map(Into::into).ok_or_else(missing)
+    }
+
+    pub async fn sandboxes_on(
+        &self,
+        caller: &Caller,
+        worker: String,
+    ) -> Result<Page<WorkerSandbox>> {
+        caller.require_admin()?;
+        let request = WorkerRequest { worker, dry_run: false };
+        let listed =
+            call!(self.leader.admin().list_worker_sandboxes, caller, RetryPolicy::Always, request);
+        Ok(Page::new(listed.await?.items, None))
     }
 
     pub async fn change_worker(

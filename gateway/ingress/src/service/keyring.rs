@@ -42,9 +42,11 @@ pub struct Key {
     pub admin: bool,
     pub expires: Option<Timestamp>,
     pub is_short_lived: bool,
+    pub is_share: bool,
     grant: Grant,
     /// The ids of the keys that it descends from.
     ancestors: Vec<String>,
+    description: Box<str>,
     created_unix_ms: u64,
     revoked: CancellationToken,
 }
@@ -149,6 +151,22 @@ impl Key {
         &self.grant
     }
 
+    /// Its record, as far as the API shows that.
+    pub fn record(&self) -> cluster::ApiKey {
+        cluster::ApiKey {
+            id: self.id.clone(),
+            tenant: self.tenant.clone(),
+            admin: self.admin,
+            is_share: self.is_share,
+            grant: Some(self.grant.clone()),
+            ancestors: self.ancestors.clone(),
+            description: self.description.to_string(),
+            created_unix_ms: self.created_unix_ms,
+            expires_unix_ms: self.expires.map(|at| at.unix_ms()),
+            ..cluster::ApiKey::default()
+        }
+    }
+
     pub fn check(&self) -> Result<()> {
         match self.expires.filter(|_| self.time_left() == Some(Duration::ZERO)) {
             Some(at) => Err(Code::Unauthorized.because(format!("the API key expired at {at}"))),
@@ -186,6 +204,8 @@ impl From<cluster::ApiKey> for Key {
             is_short_lived: record.is_short_lived(),
             grant: record.effective_grant().clone(),
             ancestors: record.ancestors,
+            is_share: record.is_share,
+            description: record.description.into(),
             created_unix_ms: record.created_unix_ms,
             id: record.id,
             tenant: record.tenant,

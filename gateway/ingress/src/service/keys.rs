@@ -14,6 +14,7 @@ use super::{
     auth::Auth,
     caller::Caller,
     check,
+    ids::SandboxRef,
     leader::{Leader, RetryPolicy, call},
     paging::Paging,
 };
@@ -57,9 +58,18 @@ impl Keys {
         Ok(NewKey::new(key.await?, &secret))
     }
 
-    pub async fn list_children(&self, caller: &Caller, paging: Paging) -> Result<Page<Key>> {
-        let request =
-            ListChildKeysRequest { limit: paging.checked_limit()?, cursor: paging.cursor };
+    /// With `shared`, lists only the keys of that sandbox's share links.
+    pub async fn list_children(
+        &self,
+        caller: &Caller,
+        shared: Option<&SandboxRef>,
+        paging: Paging,
+    ) -> Result<Page<Key>> {
+        let request = ListChildKeysRequest {
+            limit: paging.checked_limit()?,
+            cursor: paging.cursor,
+            shared_sandbox: shared.map(ToString::to_string),
+        };
         let page =
             call!(self.leader.scheduler().list_child_keys, caller, RetryPolicy::Always, request)
                 .await?;

@@ -3,7 +3,7 @@
 //!
 //! ```text
 //! Sandboxes  Snapshots  Secrets  Templates  Cluster  Tenants  Commands  Files  Watchers  Ports
-//! Keys  Diffs  Timelines  Histories  Events  Webhooks  Volumes
+//! Keys  SignIns  Diffs  Timelines  Histories  Events  Webhooks  Volumes
 //!     │
 //!     ├─► Disks    has the leader open stored images on a worker, and calls their reader
 //!     ├─► Agents   the links to workers; calls a sandbox, waking it and retrying as needed
@@ -41,6 +41,7 @@ mod ports;
 mod routes;
 mod sandboxes;
 mod secrets;
+mod sign_in;
 mod snapshots;
 mod streams;
 mod templates;
@@ -60,9 +61,9 @@ use coppice_mesh::{Dialer, Schedulers};
 use self::{
     agents::Agents, auth::Auth, cluster::Cluster, commands::Commands, diffs::Diffs, disks::Disks,
     files::Files, history::Histories, keys::Keys, leader::Leader, ports::Ports, routes::Routes,
-    sandboxes::Sandboxes, secrets::Secrets, snapshots::Snapshots, streams::StreamLimit,
-    templates::Templates, tenant_settings::TenantSettings, tenants::Tenants, timelines::Timelines,
-    usage::Usage, volumes::Volumes, watch::RouteWatch, watchers::Watchers,
+    sandboxes::Sandboxes, secrets::Secrets, sign_in::SignIns, snapshots::Snapshots,
+    streams::StreamLimit, templates::Templates, tenant_settings::TenantSettings, tenants::Tenants,
+    timelines::Timelines, usage::Usage, volumes::Volumes, watch::RouteWatch, watchers::Watchers,
 };
 pub use self::{
     agents::{rolled_back, unavailable_reason},
@@ -95,6 +96,7 @@ pub struct Services {
     pub tenants: Tenants,
     pub usage: Usage,
     pub keys: Keys,
+    pub sign_ins: SignIns,
     pub tenant_settings: TenantSettings,
     pub commands: Commands,
     pub files: Files,
@@ -144,6 +146,7 @@ impl Services {
             cluster: Cluster { leader: leader.clone(), routes: routes.clone(), dialer },
             tenants: Tenants { leader: leader.clone() },
             keys: Keys { leader: leader.clone(), auth: auth.clone() },
+            sign_ins: SignIns::new(leader.clone(), auth.clone(), limits),
             tenant_settings: TenantSettings { leader: leader.clone() },
             usage: Usage { leader: leader.clone() },
             commands: Commands {

@@ -27,6 +27,8 @@ use super::{
 };
 use crate::limits::EVENT_ID_BYTES;
 
+const SEARCH_BYTES: usize = 256;
+
 pub struct Sandboxes {
     pub(super) leader: Leader,
     pub(super) routes: Arc<Routes>,
@@ -63,9 +65,13 @@ impl Sandboxes {
         caller: &Caller,
         request: ListSandboxesRequest,
     ) -> Result<SandboxPage> {
+        check::text("search", &request.search, SEARCH_BYTES)?;
+        let search = request.search.clone();
         let mut page =
             call!(self.leader.scheduler().list_sandboxes, caller, RetryPolicy::Always, request)
                 .await?;
+        // A leader from before searches ignores them.
+        page.items.retain(|record| search.is_empty() || record.mentions(&search));
         page.items.iter_mut().for_each(|record| caller.redact(record));
         Ok(page)
     }

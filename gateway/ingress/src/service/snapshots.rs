@@ -4,10 +4,10 @@ use async_stream::try_stream;
 use bytes::Bytes;
 use coppice_proto::{
     Code, Result,
-    api::{Map, Page},
+    api::{Lineage, Map, Page},
     cluster::{
-        CreateSnapshotRequest, KeepSnapshotRequest, ListSnapshotsRequest, Snapshot,
-        SnapshotRequest, disk_piece::Piece,
+        CreateSnapshotRequest, KeepSnapshotRequest, LineageRequest, ListSnapshotsRequest, Snapshot,
+        SnapshotRequest, disk_piece::Piece, lineage_request::Subject,
     },
     limits::CHUNK_BYTES,
 };
@@ -66,6 +66,13 @@ impl Snapshots {
             call!(self.leader.scheduler().list_snapshots, caller, RetryPolicy::Always, request)
                 .await?;
         Ok(Page::new(page.items, page.next_cursor))
+    }
+
+    pub async fn lineage(&self, caller: &Caller, subject: Subject) -> Result<Lineage> {
+        let request = LineageRequest { subject: Some(subject) };
+        let found =
+            call!(self.leader.scheduler().get_lineage, caller, RetryPolicy::Always, request);
+        Ok(found.await?.into())
     }
 
     pub async fn delete(&self, caller: &Caller, snapshot: SnapshotRef) -> Result<()> {

@@ -45,12 +45,13 @@ async fn every_reference_in_the_openapi_file_resolves() {
 }
 
 #[tokio::test]
-async fn every_route_under_v1_needs_a_key() {
+async fn every_route_under_v1_needs_a_key_but_the_one_that_gives_it() {
     let harness = Harness::new().await;
     let document: Value = serde_json::from_str(&served(&harness).await).unwrap();
     let paths = document["paths"].as_object().unwrap();
     assert!(paths.contains_key("/v1/sandboxes"));
-    for (path, methods) in paths.iter().filter(|(path, _)| path.starts_with("/v1/")) {
+    let is_closed = |path: &str| path.starts_with("/v1/") && path != "/v1/sign-in";
+    for (path, methods) in paths.iter().filter(|(path, _)| is_closed(path)) {
         for method in methods.as_object().unwrap().keys() {
             let line = format!("{} {}", method.to_uppercase(), path.replace(['{', '}'], ""));
             assert_contains(

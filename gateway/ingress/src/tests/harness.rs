@@ -3,6 +3,7 @@
 
 use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
+use axum::{Router, routing::get};
 use coppice_client::Client;
 use coppice_mesh::{Dialer, Schedulers};
 use coppice_proto::{
@@ -91,6 +92,10 @@ impl Harness {
             tls,
             port_domain: None,
             allowed_origins: vec![ALLOWED_ORIGIN.parse().unwrap()],
+            extra_routes: Box::new(|_, domain| {
+                let page = ([("content-security-policy", domain.origins())], "a page");
+                Router::new().route("/extra", get(|| async { page }))
+            }),
             audit_log,
             probes: Default::default(),
         };

@@ -197,3 +197,21 @@ async fn a_template_shows_the_progress_of_its_build() {
     assert_eq!(get("base").await.unwrap().progress.unwrap(), "installing");
     assert_eq!(get("other").await.unwrap_err().code(), Some(Code::NotFound));
 }
+
+#[tokio::test]
+async fn a_search_holds_even_under_a_leader_that_ignores_it_and_never_widens_a_delete() {
+    let harness = Harness::new().await;
+    let filter = SandboxFilter::default().search("WE").template("base").newest_first(true);
+    let (found, (_, asked)) = tokio::join!(harness.client.sandboxes(&filter), async {
+        let named = |name: &str| cluster::Sandbox { name: Some(name.into()), ..Default::default() };
+        let page =
+            cluster::SandboxPage { items: vec![named("web"), named("db")], next_cursor: None };
+        harness.scheduler.expect::<cluster::ListSandboxesRequest>("ListSandboxes").await.reply(page)
+    });
+    assert_eq!((&*asked.search, asked.template(), asked.newest_first), ("WE", "base", true));
+    assert_eq!(Vec::from_iter(found.unwrap().into_iter().flat_map(|it| it.name)), ["web"]);
+
+    let refused = harness.client.delete_sandboxes(&filter.label("a", "b")).await.unwrap_err();
+    assert_eq!(refused.status(), Some(400));
+    harness.scheduler.assert_not_called().await;
+}

@@ -27,6 +27,7 @@ mod port_addresses;
 mod ports;
 mod requests;
 mod routing;
+mod sign_in;
 mod stored_files;
 mod tenant_settings;
 mod timelines;

@@ -1,4 +1,5 @@
-//! Which pages a browser lets call the API. The system tests ask a real browser.
+//! Which pages a browser lets call the API, and which responses may be pages. The system tests ask a
+//! real browser.
 
 use http::HeaderMap;
 use tokio::join;
@@ -52,4 +53,31 @@ async fn a_ports_server_decides_for_itself_which_origins_it_allows() {
     let (answer, _) = join!(request.send(), GuestServer::answer(&harness, EMPTY));
     let answer = answer.unwrap();
     assert!(answer.status() == 204 && !answer.headers().contains_key(ALLOW_ORIGIN));
+}
+
+#[tokio::test]
+async fn an_allowed_origin_can_read_a_port_that_it_chooses_by_headers() {
+    let harness = Harness::new().await;
+    let request = harness.anonymous("GET /").header("origin", ALLOWED_ORIGIN);
+    let request = request.header("coppice-sandbox-id", ID).header("coppice-port", 80);
+    let request = request.header("coppice-port-token", token(&harness, 80).await);
+    let (answer, _) = join!(request.send(), GuestServer::answer(&harness, EMPTY));
+    assert_eq!(answer.unwrap().headers()[ALLOW_ORIGIN], ALLOWED_ORIGIN);
+}
+
+#[tokio::test]
+async fn nothing_on_the_apis_origin_is_a_page_unless_it_states_a_policy_of_its_own() {
+    let harness = Harness::new().await;
+    let policy = async |path: &str| {
+        let answer = harness.anonymous(&format!("GET {path}")).send().await.unwrap();
+        assert_eq!(answer.headers()["x-content-type-options"], "nosniff", "{path}");
+        answer.headers()["content-security-policy"].to_str().unwrap().to_owned()
+    };
+    // Each router that serves a guest's bytes is among these.
+    let files = ["/v1/sandboxes/web/files", "/files?path=a.html", "/volumecontent/vo1/file"];
+    for path in files.into_iter().chain(["/v1/openapi.json", "/sandboxes", "/nothing"]) {
+        assert_contains(&policy(path).await, "sandbox", "default-src 'none'");
+    }
+    assert_eq!(policy("/extra").await, format!("http://*.localhost:{}", harness.address.port()));
+    assert_contains(&error_of(port_request(&harness, "/extra")).await, "401", "coppice url");
 }

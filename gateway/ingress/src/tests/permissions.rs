@@ -9,7 +9,7 @@ use super::harness::*;
 use crate::{e2b, web::Permission};
 
 /// The only routes in the OpenAPI document that take no key.
-const OPEN: [&str; 2] = ["/healthz", "/readyz"];
+const OPEN: [&str; 3] = ["/healthz", "/readyz", "/v1/sign-in"];
 
 struct Route {
     method: Method,
@@ -104,8 +104,8 @@ async fn no_route_states_less_than_its_kind_needs() {
             permission == Admin
         } else if has(&["secrets", "webhooks", "defaults", "builds", "build-files"]) {
             permission == ManageTenant || (permission == ReadTenant && !changes)
-        } else if has(&["keys"]) {
-            // A key can make only narrower ones.
+        } else if has(&["keys", "shares", "sign-in"]) {
+            // A key can pass on only what it has.
             true
         } else if has(&["ports"]) || (changes && has(&["commands", "files", "archive", "connect"]))
         {

@@ -1,5 +1,6 @@
 //! Ports: who gets in, what the guest is shown, and what it may say back.
 
+use base64::{Engine, prelude::BASE64_STANDARD};
 use coppice_proto::{
     Code,
     agent::{Done, Segment, segment::Part},
@@ -28,8 +29,12 @@ pub struct GuestServer(pub ReplyStream<Segment>, Streaming<Segment>);
 
 impl GuestServer {
     pub async fn accept(harness: &Harness) -> Self {
+        Self::accept_on(harness, 80).await
+    }
+
+    async fn accept_on(harness: &Harness, port: u32) -> Self {
         let call = harness.worker.expect::<Segment>("Tunnel").await;
-        assert!(matches!(call.request.part, Some(Part::Connect(to)) if to.port == 80));
+        assert!(matches!(call.request.part, Some(Part::Connect(to)) if to.port == port));
         let (replies, rest) = call.accept();
         let server = Self(replies, rest);
         server.send(Part::Connected(Done {})).await;
@@ -187,6 +192,33 @@ async fn a_guests_response_headers_are_confined_to_its_origin() {
         [&headers["cache-control"], &headers["content-security-policy"]],
         ["no-store", "sandbox"]
     );
+}
+
+#[tokio::test]
+async fn a_preview_in_a_frame_gets_a_cookie_that_works_there() {
+    let harness = Harness::new().await;
+    let token = token(&harness, 80).await;
+    for (destination, scope) in
+        [("iframe", "Secure; SameSite=None; Partitioned\r\n"), ("document", "SameSite=Lax\r\n")]
+    {
+        let page = format!(
+            "GET /?coppice_token={token} HTTP/1.0\r\nHost: {HOST}\r\nAccept: text/html\r\n\
+             Sec-Fetch-Dest: {destination}\r\n\r\n"
+        );
+        assert_contains(&until_closed(harness.raw(&page).await).await, "HTTP/1.0 303", scope);
+    }
+}
+
+#[tokio::test]
+async fn the_code_interpreter_gets_the_sandboxs_variables() {
+    let harness = Harness::new().await;
+    let request = harness.anonymous("GET /contexts").header("host", "49999-sb1.localhost");
+    let request = request.header("coppice-port-token", token(&harness, 49_999).await);
+    let (_, head) = join!(request.send(), async {
+        GuestServer::accept_on(&harness, 49_999).await.read_until("\r\n\r\n").await
+    });
+    let variables = r#"{"A":"sandbox","B":"sandbox","COPPICE_SANDBOX_ID":"sb1"}"#;
+    assert_contains(&head, "GET /contexts", &BASE64_STANDARD.encode(variables));
 }
 
 #[tokio::test]

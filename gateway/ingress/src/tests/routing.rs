@@ -119,18 +119,53 @@ async fn a_call_that_had_no_effect_is_retried_after_a_wake() {
     }
 }
 
+fn in_generation_2(harness: &Harness) -> Route {
+    let mut route = harness.route(State::Running, 2);
+    route.sandbox.as_mut().unwrap().generation = 2;
+    route
+}
+
 #[tokio::test]
 async fn a_command_that_may_have_started_is_not_started_again_after_a_rollback() {
+    for is_keyed in [false, true] {
+        let (harness, request) = (Harness::new().await, RunCommand::shell("true"));
+        let client = if is_keyed { harness.client.idempotent("k") } else { harness.client.clone() };
+        let (command, ()) = join!(client.start(ID, &request), async {
+            let (events, _) = harness.worker.expect::<RunRequest>("Run").await.accept::<()>();
+            events.fail(Code::SandboxSuspended).await;
+            harness.expect_wake(in_generation_2(&harness)).await;
+        });
+        assert_eq!(command.unwrap_err().code(), Some(Code::HistoryChanged));
+        harness.worker.assert_not_called().await;
+    }
+}
+
+#[tokio::test]
+async fn keyed_input_that_may_have_arrived_is_not_sent_again_after_a_rollback() {
     let harness = Harness::new().await;
-    let request = RunCommand::shell("true");
-    let (command, ()) = join!(harness.client.start(ID, &request), async {
-        let (events, _) = harness.worker.expect::<RunRequest>("Run").await.accept::<()>();
-        events.fail(Code::SandboxSuspended).await;
-        let mut rolled_back = harness.route(State::Running, 2);
-        rolled_back.sandbox.as_mut().unwrap().generation = 2;
-        harness.expect_wake(rolled_back).await;
+    let input = harness.request("POST /v1/sandboxes/web/commands/cm1/stdin");
+    let (error, ()) = join!(error_of(input.header("idempotency-key", "k").body("y")), async {
+        let call = harness.worker.expect::<()>("WriteStdin").await;
+        harness.apply_update(route_update(in_generation_2(&harness))).await;
+        call.refuse(Code::Conflict, "moved");
     });
-    assert_eq!(command.unwrap_err().code(), Some(Code::HistoryChanged));
+    assert_contains(&error, "409 history_changed", "went back");
+    harness.worker.assert_not_called().await;
+}
+
+#[tokio::test]
+async fn a_request_that_names_a_generation_reaches_no_other() {
+    let harness = Harness::new().await;
+    let naming = |generation: &str| harness.request(LIST).header("coppice-generation", generation);
+    assert_contains(&error_of(naming("x")).await, "400 invalid_request", "Coppice-Generation");
+
+    // The gateway has not heard of generation 2 yet, so it asks.
+    let (listed, _) = join!(naming("2").send(), async {
+        harness.expect_wake(in_generation_2(&harness)).await;
+        lists(&harness).await
+    });
+    assert_eq!(listed.unwrap().status(), 200);
+    assert_contains(&error_of(naming("1")).await, "409 history_changed", "went back");
     harness.worker.assert_not_called().await;
 }
 

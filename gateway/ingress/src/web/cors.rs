@@ -21,18 +21,24 @@ const PREFLIGHT_MAX_AGE: Duration = Duration::from_secs(600);
 pub struct Origin(HeaderValue);
 
 /// With no origins, the router stays as it is.
-pub fn allow_origins(api: Router, origins: Vec<Origin>) -> Router {
+pub fn allow_origins(api: Router, origins: &[Origin]) -> Router {
     if origins.is_empty() {
         return api;
     }
     let cors = CorsLayer::new()
-        .allow_origin(AllowOrigin::list(origins.into_iter().map(|origin| origin.0)))
+        .allow_origin(AllowOrigin::list(origins.iter().cloned().map(HeaderValue::from)))
         .allow_methods([Method::GET, Method::POST, Method::PUT, Method::PATCH, Method::DELETE])
         // A wildcard would not cover `Authorization`.
         .allow_headers(AllowHeaders::mirror_request())
         .expose_headers(Any)
         .max_age(PREFLIGHT_MAX_AGE);
     api.layer(cors)
+}
+
+impl From<Origin> for HeaderValue {
+    fn from(origin: Origin) -> Self {
+        origin.0
+    }
 }
 
 impl FromStr for Origin {

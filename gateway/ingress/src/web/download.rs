@@ -12,9 +12,7 @@ use coppice_proto::{
 use futures::TryStreamExt;
 use http::{
     HeaderMap, StatusCode,
-    header::{
-        CONTENT_LENGTH, CONTENT_RANGE, CONTENT_TYPE, IF_RANGE, RANGE, X_CONTENT_TYPE_OPTIONS,
-    },
+    header::{CONTENT_LENGTH, CONTENT_RANGE, CONTENT_TYPE, IF_RANGE, RANGE},
 };
 
 use super::ApiError;
@@ -26,8 +24,7 @@ pub fn send(content_type: &'static str, download: ByteStream) -> Response {
     let span = tracing::Span::current();
     let download = download
         .inspect_err(move |error| tracing::info!(parent: &span, %error, "a download broke off"));
-    let headers = [(CONTENT_TYPE, content_type), (X_CONTENT_TYPE_OPTIONS, "nosniff")];
-    (headers, Body::from_stream(download)).into_response()
+    ([(CONTENT_TYPE, content_type)], Body::from_stream(download)).into_response()
 }
 
 /// Returns `None` where HTTP tells a server to send the whole file: for a range that it does not

@@ -1,4 +1,8 @@
 //! The outermost middleware. It gives every request an id, a trace and a span, and renders errors.
+//!
+//! It also keeps every response from acting as a page, unless that states a content security policy
+//! of its own, as the console's do. The API's origin serves both guests' bytes and the console, which
+//! holds a key there. A port's responses are confined by the port proxy instead.
 
 use std::{
     mem,
@@ -20,16 +24,21 @@ use coppice_proto::{Code, Error, api::ErrorBody};
 use futures::FutureExt;
 use http::{
     HeaderValue, StatusCode, Version,
-    header::{CONNECTION, CONTENT_LENGTH, RETRY_AFTER, WWW_AUTHENTICATE},
+    header::{
+        CONNECTION, CONTENT_LENGTH, CONTENT_SECURITY_POLICY, RETRY_AFTER, WWW_AUTHENTICATE,
+        X_CONTENT_TYPE_OPTIONS,
+    },
 };
 use http_body_util::BodyExt;
 use tracing::Instrument;
 
-use super::trace::{RequestId, RequestTelemetry, record_error};
+use super::trace::{PortRequest, RequestId, RequestTelemetry, record_error};
 use crate::limits::HEAD_BYTES;
 
 /// Messages quote the request, which can be long. This leaves room for a console's last lines.
 const MESSAGE_BYTES: usize = 16 << 10;
+/// A browser runs and loads nothing for such a response, and gives it an origin of its own.
+const NOT_A_PAGE: &str = "sandbox allow-downloads; default-src 'none'";
 
 /// An error response. [`wrap_request`] writes its body, because only that knows the request's id.
 pub struct ApiError(Error);
@@ -38,6 +47,7 @@ pub async fn wrap_request(mut request: Request, next: Next) -> Response {
     let id = RequestId::random();
     request.extensions_mut().insert(id);
     let telemetry = RequestTelemetry::begin(&mut request, id);
+    let for_port = request.extensions().get::<PortRequest>().is_some();
 
     // Under HTTP/2 an unread body ends only its own stream, so it need not be tracked.
     let read_whole = (request.version() < Version::HTTP_2).then(|| watch_body(&mut request));
@@ -51,6 +61,11 @@ pub async fn wrap_request(mut request: Request, next: Next) -> Response {
     tracing::debug!(status = response.status().as_u16(), "answered");
     let id = HeaderValue::try_from(id.to_string()).expect("hex digits fit a header");
     response.headers_mut().insert("x-request-id", id);
+    if !for_port {
+        let headers = response.headers_mut();
+        headers.entry(CONTENT_SECURITY_POLICY).or_insert(HeaderValue::from_static(NOT_A_PAGE));
+        headers.insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    }
     if read_whole.is_some_and(|flag| !flag.load(Relaxed)) {
         // The connection cannot carry another request, and a client that is not told would try.
         response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));

@@ -8,9 +8,9 @@ use axum::{
     extract::{FromRequest, FromRequestParts, Request},
 };
 use bytes::Bytes;
-use coppice_proto::{Code, Error, Idempotency, Result};
+use coppice_proto::{Code, Error, Idempotency, Result, api::GENERATION_HEADER};
 use futures::{Stream, StreamExt, TryStreamExt};
-use http::{Method, request::Parts};
+use http::{HeaderMap, HeaderValue, Method, request::Parts};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tokio::time::{Instant, timeout_at};
 
@@ -43,6 +43,7 @@ impl<Q: FromQuery> FromRequestParts<AppState> for AuthedQuery<Q> {
     async fn from_request_parts(head: &mut Parts, _: &AppState) -> ApiResult<Self> {
         let caller = head.extensions.remove::<Caller>();
         let caller = caller.ok_or_else(|| Code::Internal.because("this route has no gate"))?;
+        let caller = caller.in_generation(generation(&head.headers)?);
         Ok(Self(caller, query::parse(head.uri.query().unwrap_or_default())?))
     }
 }
@@ -80,6 +81,14 @@ impl<T: DeserializeOwned + Send> FromRequestParts<AppState> for Path<T> {
             Err(rejection) => Err(invalid(rejection.body_text()).into()),
         }
     }
+}
+
+fn generation(headers: &HeaderMap) -> Result<Option<u32>> {
+    let parse = |value: &HeaderValue| {
+        let number = value.to_str().ok().and_then(|text| text.parse().ok());
+        number.ok_or_else(|| invalid("Coppice-Generation must be a sandbox's `generation`"))
+    };
+    headers.get(GENERATION_HEADER).map(parse).transpose()
 }
 
 /// A POST's idempotency key, with a digest of the whole request. The digest is keyed, because it is

@@ -46,6 +46,8 @@ pub struct AuditDetails {
     pub target: Option<String>,
     pub affected: Vec<String>,
     pub dry_run: bool,
+    /// The tenant and the id of the key that a call with no key of its own was given.
+    pub signed_in: Option<(String, String)>,
 }
 
 /// Writes the record when dropped, so a call whose client hangs up is recorded too.
@@ -135,12 +137,23 @@ pub async fn enforce(
             Err(ended) => ApiError::from(ended).into_response(),
         },
     };
-    if let Some(PendingRecord(_, record)) = &mut entry {
-        let details = response.extensions_mut().remove::<AuditDetails>().unwrap_or_default();
-        record.target = record.target.take().or(details.target);
-        (record.affected, record.dry_run) = (details.affected, details.dry_run);
-        record.status = Some(response.status().as_u16());
-        record.outcome = response.extensions().get().map_or("ok", |it: &Error| it.code.name());
+    if let Some(entry) = entry {
+        entry.finish(&mut response);
+    }
+    response
+}
+
+/// Audits a route that needs no key, and enforces nothing.
+pub async fn audit(
+    State(gate): State<Arc<Gate>>,
+    route: MatchedPath,
+    request: Request,
+    next: Next,
+) -> Response {
+    let entry = gate.entry(route.as_str(), &request);
+    let mut response = next.run(request).await;
+    if let Some(entry) = entry {
+        entry.finish(&mut response);
     }
     response
 }
@@ -171,6 +184,20 @@ impl AuditDetails {
 
     pub fn affected<'a>(ids: impl IntoIterator<Item = &'a String>) -> Extension<Self> {
         Extension(Self { affected: ids.into_iter().cloned().collect(), ..Self::default() })
+    }
+}
+
+impl PendingRecord<'_> {
+    fn finish(mut self, response: &mut Response) {
+        let record = &mut self.1;
+        let details = response.extensions_mut().remove::<AuditDetails>().unwrap_or_default();
+        if let Some((tenant, key)) = details.signed_in {
+            (record.tenant, record.key) = (Some(tenant), Some(key));
+        }
+        record.target = record.target.take().or(details.target);
+        (record.affected, record.dry_run) = (details.affected, details.dry_run);
+        record.status = Some(response.status().as_u16());
+        record.outcome = response.extensions().get().map_or("ok", |it: &Error| it.code.name());
     }
 }
 

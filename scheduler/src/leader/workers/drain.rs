@@ -1,11 +1,19 @@
 //! Cordons and drains workers. The log records that a worker is draining and each move under way,
 //! so a new leader can continue a drain.
 
-use std::{collections::BTreeSet, pin::pin, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet, btree_map::Entry},
+    pin::pin,
+    sync::Arc,
+    time::Duration,
+};
 
 use coppice_proto::{
     Call, Code, Result, SandboxId,
-    cluster::{Fate, Reason, State, WorkerChange, WorkerRequest, fate::Outcome},
+    cluster::{
+        Fate, Reason, State, WorkerChange, WorkerRequest, WorkerSandbox, fate::Outcome,
+        worker_sandbox::Drain,
+    },
 };
 use futures::{StreamExt, stream};
 use parking_lot::Mutex;
@@ -40,9 +48,12 @@ pub struct Drainer {
     sandboxes: Arc<Sandboxes>,
     /// Allows one drain round at a time for each worker.
     rounds: KeyedMutex,
-    /// The workers whose drains have a task.
-    draining: Mutex<BTreeSet<String>>,
+    /// The workers whose drains have a task, each with the sandboxes that it last failed to move.
+    draining: Mutex<BTreeMap<String, StuckSandboxes>>,
 }
+
+/// By the sandbox's id, with the reason if there is one.
+type StuckSandboxes = BTreeMap<String, Option<Reason>>;
 
 impl Drainer {
     pub fn new(
@@ -111,10 +122,42 @@ impl Drainer {
         self.fleet.worker_change(worker, fates)
     }
 
+    /// The sandboxes on a worker, and how far its drain has got with each.
+    pub async fn sandboxes_on(&self, call: &Call, worker: &str) -> Result<Vec<WorkerSandbox>> {
+        let stuck = self.draining.lock().get(worker).cloned().unwrap_or_default();
+        let read = |ledger: &Ledger| {
+            let is_draining = ledger.host(worker)?.worker.admin_state() == AdminState::Draining;
+            let item = |row: Sandbox| {
+                let is_reachable = self.fleet.presence.check_reachable(&row).is_ok();
+                let state = if is_reachable { row.state() } else { State::Unreachable };
+                let (drain, reason) = match stuck.get(&row.id) {
+                    _ if !is_draining => (None, None),
+                    _ if state == State::Suspending => (Some(Drain::Moving), None),
+                    Some(reason) => (Some(Drain::Stuck), reason.clone()),
+                    None => (Some(Drain::Queued), None),
+                };
+                let target = row.operation().and_then(|it| it.capture()?.move_target());
+                WorkerSandbox {
+                    target: target.map(str::to_owned),
+                    name: row.settings.name.filter(|_| row.tenant == call.tenant),
+                    id: row.id,
+                    tenant: row.tenant,
+                    state: state.into(),
+                    size: Some(row.size),
+                    drain: drain.map(Into::into),
+                    reason,
+                }
+            };
+            Ok(ledger.live_on(worker).map(item).collect())
+        };
+        self.cx.replica.read(read).await?
+    }
+
     /// Starts a task that retries stuck sandboxes for as long as the worker is draining.
     fn spawn_retry_task(self: &Arc<Self>, worker: &str) {
-        if !self.draining.lock().insert(worker.to_owned()) {
-            return;
+        match self.draining.lock().entry(worker.to_owned()) {
+            Entry::Vacant(drain) => _ = drain.insert(StuckSandboxes::new()),
+            Entry::Occupied(_) => return,
         }
         let (drainer, worker) = (self.clone(), worker.to_owned());
         self.cx.spawn(async move {
@@ -144,6 +187,7 @@ impl Drainer {
     async fn drain_round(&self, worker: &str, sandboxes: Vec<SandboxId>) -> Vec<Fate> {
         let moves = stream::iter(sandboxes).map(|id| async move {
             let fate = self.evacuate(worker, id.clone()).await;
+            self.record_attempt(worker, &id, fate.as_ref());
             self.sandboxes.wait_for_last_disk(&id).await;
             fate
         });
@@ -153,6 +197,15 @@ impl Drainer {
             fates.extend(fate);
         }
         fates
+    }
+
+    fn record_attempt(&self, worker: &str, id: &SandboxId, fate: Option<&Fate>) {
+        let mut draining = self.draining.lock();
+        let Some(stuck) = draining.get_mut(worker) else { return };
+        match fate.filter(|fate| fate.outcome() == Outcome::Stuck) {
+            Some(fate) => stuck.insert(id.to_string(), fate.reason.clone()),
+            None => stuck.remove(id.as_str()),
+        };
     }
 
     fn concurrent_moves(&self, source: &str) -> usize {

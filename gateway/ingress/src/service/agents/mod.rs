@@ -268,6 +268,8 @@ struct Retry<'a> {
     backoff: Backoff,
     /// Where the next attempt goes. If unset, the leader is asked to wake the sandbox first.
     next: Option<Arc<Placement>>,
+    /// The only generation in which an attempt may be made.
+    generation: Option<u32>,
     /// Since when the worker has been refusing connections.
     away_since: Option<Instant>,
     /// The epoch of the last placement that answered `conflict`.
@@ -284,7 +286,9 @@ impl<'a> Retry<'a> {
         repeatable: bool,
         wait: Duration,
     ) -> Self {
-        let now = Instant::now();
+        let (now, generation) = (Instant::now(), caller.required_generation);
+        // This gateway may not have heard yet of the generation that the caller has seen.
+        let is_current = |it: &Arc<Placement>| generation <= Some(it.sandbox.generation);
         Self {
             agents,
             caller,
@@ -294,7 +298,8 @@ impl<'a> Retry<'a> {
             wait_ends: now + wait,
             deadline: now + agents.limits.wake_timeout,
             backoff: Backoff::new(),
-            next: agents.routes.running(caller, sandbox),
+            next: agents.routes.running(caller, sandbox).filter(is_current),
+            generation,
             away_since: None,
             conflicted: None,
             deleted_with_history: false,
@@ -307,6 +312,9 @@ impl<'a> Retry<'a> {
     ) -> Result<T> {
         loop {
             let placement = self.next_placement().await?;
+            if self.generation.is_some_and(|only| only != placement.sandbox.generation) {
+                return Err(rolled_back(&placement.sandbox));
+            }
             let reply = attempt(self.agents.connect(self.caller, Arc::clone(&placement))?);
             let reply = timeout(self.agents.limits.response_timeout + self.wait, reply).await;
             let error = match reply.map_err(|_| timed_out(self.sandbox))? {
@@ -355,6 +363,10 @@ impl<'a> Retry<'a> {
                 return Ok(());
             }
             _ => return Err(agents.explain_eviction(caller, &placement.sandbox, error).await),
+        }
+        // A rollback forgets the idempotency key that makes it safe to repeat what may have arrived.
+        if caller.call.idempotency.is_some() && error.code != untrusted::NOT_SENT {
+            self.generation = Some(placement.sandbox.generation);
         }
         self.backoff.wait().await;
         self.next = agents.routes.running(caller, sandbox);

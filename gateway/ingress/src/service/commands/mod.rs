@@ -334,15 +334,18 @@ impl Commands {
         let (request, tried_in) = (&request, &OnceLock::new());
         let upstream = self.agents.call_repeatable(caller, sandbox, |agent| async move {
             let record = &agent.placement.sandbox;
-            if let Some(&generation) = tried_in.get().filter(|_| expected.is_some()) {
+            if let Some(&generation) = tried_in.get() {
                 // An earlier attempt may have started the command, which must not run twice.
                 if generation != record.generation {
                     let why = "the sandbox was rolled back just as the command was starting";
                     return Err(Code::HistoryChanged.because(why));
                 }
-                match AgentStream::follow(&agent, id, 0).await {
-                    Err(error) if error.code == Code::NotFound => {}
-                    followed => return followed,
+                // The agent itself finds a command that has an idempotency key.
+                if expected.is_some() {
+                    match AgentStream::follow(&agent, id, 0).await {
+                        Err(error) if error.code == Code::NotFound => {}
+                        followed => return followed,
+                    }
                 }
             }
             let env = environment(record, &request.env);
@@ -397,7 +400,7 @@ fn check_program(program: &Program) -> Result<()> {
 }
 
 /// The command's variables override the sandbox's, which override `COPPICE_SANDBOX_ID`.
-fn environment(sandbox: &Sandbox, own: &Map) -> Map {
+pub(super) fn environment(sandbox: &Sandbox, own: &Map) -> Map {
     let identity = ("COPPICE_SANDBOX_ID".to_owned(), sandbox.id.clone());
     std::iter::once(identity).chain(sandbox.env.clone()).chain(own.clone()).collect()
 }

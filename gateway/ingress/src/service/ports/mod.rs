@@ -11,7 +11,10 @@ use std::{
 };
 
 use coppice_proto::{
-    Code, Error, Result, agent::segment::Connect, api::Timestamp, cluster::Exposure,
+    Code, Error, Result,
+    agent::segment::Connect,
+    api::{Map, Timestamp},
+    cluster::Exposure,
 };
 
 pub use self::tunnel::{Inbound, Outbound, Tunnel, TunnelEvent};
@@ -19,7 +22,7 @@ use super::{
     agents::{Agents, unavailable_reason},
     auth::{Auth, Binding},
     caller::{Caller, Trace},
-    check,
+    check, commands,
     ids::{Port, SandboxRef},
     routes::{Placement, Routes},
     streams::StreamLimit,
@@ -41,6 +44,8 @@ pub struct PortGrant {
     pub exposure: Exposure,
     /// The sandbox's setting of that name.
     pub rewrite_host: bool,
+    /// The variables of the sandbox's commands, if the port is the code interpreter's.
+    pub interpreter_env: Option<Map>,
     pub caller: Caller,
     /// Whether it was granted only because the port is public, which can change.
     as_public: bool,
@@ -53,7 +58,17 @@ impl PortGrant {
     pub fn granted(port: Port, placement: &Placement, caller: Caller) -> Self {
         let exposure = placement.sandbox.exposure.clone().unwrap_or_default();
         let rewrite_host = placement.sandbox.rewrite_host;
-        Self { port, exposure, rewrite_host, caller, as_public: false, token: None }
+        let interpreter_env =
+            port.is_interpreter().then(|| commands::environment(&placement.sandbox, &Map::new()));
+        Self {
+            port,
+            exposure,
+            rewrite_host,
+            interpreter_env,
+            caller,
+            as_public: false,
+            token: None,
+        }
     }
 
     pub fn speaks_tls(&self) -> bool {
