@@ -4,6 +4,7 @@ mod atomic_file;
 mod client;
 mod connection;
 mod host;
+mod mcp_limits;
 mod output;
 mod progress;
 mod units;
@@ -97,6 +98,9 @@ mod tests {
             "snapshot box@7 --name good",
             "file cat box@7 /etc/passwd",
             "logs box cm1 --history",
+            "console box --no-open",
+            "share box --terminal --ttl 2h",
+            "ls --search web",
         ] {
             assert!(parses(line), "{line}");
         }
@@ -113,6 +117,7 @@ mod tests {
             "diff box --patch --json",
             "diff box@first",
             "create --history never",
+            "share box --list --terminal",
         ] {
             assert!(!parses(line), "{line}");
         }

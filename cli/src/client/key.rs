@@ -99,9 +99,7 @@ impl Command {
                     None if own => client.child_keys().await?,
                     None => as_admin_or(client.keys(None), client.child_keys()).await?,
                 };
-                let header =
-                    ["ID", "TENANT", "ROLE", "REACH", "VOLUMES", "AGE", "EXPIRES", "DESCRIPTION"];
-                format.table(&keys, header, row)
+                print_table(&keys, format)
             }
             Self::Revoke { ids } => {
                 let revoke = |id| as_admin_or(client.revoke_key(id), client.revoke_child_key(id));
@@ -145,6 +143,11 @@ async fn as_admin_or<T>(
     }
 }
 
+pub fn print_table(keys: &[Key], format: Format) -> Result<()> {
+    let header = ["ID", "TENANT", "ROLE", "REACH", "VOLUMES", "AGE", "EXPIRES", "DESCRIPTION"];
+    format.table(keys, header, row)
+}
+
 fn row(key: &Key) -> [String; 8] {
     let role = match key.scopes.last() {
         _ if key.admin => "admin",
@@ -164,7 +167,7 @@ fn row(key: &Key) -> [String; 8] {
     [
         key.id.clone(),
         key.tenant.clone(),
-        role.into(),
+        if key.share { format!("{role} (link)") } else { role.into() },
         reach,
         match key.volumes.as_deref() {
             None => "all".into(),

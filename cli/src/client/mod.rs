@@ -3,6 +3,7 @@
 mod attach;
 mod build;
 pub mod cluster;
+mod console;
 mod copy;
 mod create;
 mod diff;
@@ -14,6 +15,7 @@ mod fleet;
 mod key;
 pub mod loadtest;
 mod location;
+mod mcp;
 mod metrics;
 mod network;
 mod options;
@@ -115,6 +117,12 @@ pub enum Command {
     /// Build templates from images and Dockerfiles, and work with them
     #[command(subcommand)]
     Template(template::Command),
+    /// Open the web console in a browser, signed in with your key
+    Console(console::Console),
+    /// Print a link that shows one sandbox in the console, until it expires or is revoked
+    Share(console::Share),
+    /// Serve sandboxes to a model over MCP, on stdin and stdout
+    Mcp(mcp::Mcp),
     /// Follow your sandboxes' lifecycle events, or list past ones
     Events(events::Events),
     /// Sum what sandboxes have used, to bill from
@@ -195,6 +203,9 @@ impl Command {
             Self::Network(command) => command.run(client).await?,
             Self::Secret(command) => command.run(client).await?,
             Self::Template(command) => return command.run(client).await,
+            Self::Console(command) => command.run(client).await?,
+            Self::Share(command) => command.run(client).await?,
+            Self::Mcp(command) => command.run(client).await?,
             Self::Events(command) => command.run(client).await?,
             Self::Usage(command) => command.run(client).await?,
             Self::Webhook(command) => command.run(client).await?,

@@ -6,7 +6,10 @@ use anyhow::{Result, ensure};
 use clap::{ArgGroup, Args};
 use coppice_client::{
     Client, Error,
-    api::{BranchSandbox, OnTtl, Reason, ResumeSandbox, Sandbox, SandboxState, UpdateSandbox},
+    api::{
+        BranchSandbox, OnTtl, Reason, ResumeSandbox, Sandbox, SandboxFilter, SandboxState,
+        UpdateSandbox,
+    },
 };
 
 use super::network::Policy;
@@ -24,13 +27,18 @@ const REASON_BYTES: usize = 80;
 pub struct List {
     #[command(flatten)]
     filter: Filter,
+    /// Only those with this text in their id, name, template or a label's NAME=VALUE
+    #[arg(long, value_name = "TEXT")]
+    search: Option<String>,
     #[command(flatten)]
     format: Format,
 }
 
 impl List {
     pub async fn run(self, client: &Client) -> Result<()> {
-        let sandboxes = client.sandboxes(&self.filter.into()).await?;
+        let mut filter = SandboxFilter::from(self.filter);
+        filter.search = self.search;
+        let sandboxes = client.sandboxes(&filter).await?;
         let header = [
             "ID", "NAME", "STATE", "TEMPLATE", "VCPUS", "MEMORY", "AGE", "IDLE", "EXPIRES",
             "LABELS", "REASON",

@@ -20,8 +20,9 @@ use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use super::{
-    HostArgs,
+    HostArgs, apps,
     data_dir::DataDir,
+    mcp::McpOptions,
     monitoring::{Monitoring, Node, TelemetryConfig},
     signals::Signals,
     values,
@@ -52,6 +53,8 @@ pub struct Args {
     #[arg(long, value_name = "URL", env = "COPPICE_ALLOWED_ORIGIN", value_delimiter = ',')]
     allowed_origin: Vec<Origin>,
     #[command(flatten)]
+    mcp: McpOptions,
+    #[command(flatten)]
     options: WorkerOptions,
     #[command(flatten)]
     monitoring: Monitoring,
@@ -64,7 +67,7 @@ impl Args {
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let Args { host, listen, port_domain, allowed_origin, options, monitoring, .. } = args;
+    let Args { host, listen, port_domain, allowed_origin, mcp, options, monitoring, .. } = args;
     ensure!(listen.ip().is_loopback(), "`coppice dev` has no TLS, so it listens on loopback only");
     let vmm = host.vmm();
     options.ensure_ready(vmm, &host.data_dir)?;
@@ -117,6 +120,7 @@ pub async fn run(args: Args) -> Result<()> {
         dialer,
         tls: None,
         port_domain,
+        extra_routes: apps::routes(mcp, allowed_origin.clone()),
         allowed_origins: allowed_origin,
         audit_log: Some(dir.audit_log()),
         probes,

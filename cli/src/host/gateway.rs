@@ -8,8 +8,10 @@ use coppice_mesh::Role;
 use tracing::info;
 
 use super::{
+    apps,
     config_file::ConfigFile,
     data_dir::DataDir,
+    mcp::McpOptions,
     membership::{Member, Membership},
     monitoring::{Monitoring, Node, TelemetryConfig},
     signals::Signals,
@@ -46,6 +48,8 @@ pub struct Args {
     #[arg(long, value_name = "URL", env = "COPPICE_ALLOWED_ORIGIN", value_delimiter = ',')]
     allowed_origin: Vec<Origin>,
     #[command(flatten)]
+    mcp: McpOptions,
+    #[command(flatten)]
     monitoring: Monitoring,
 }
 
@@ -66,6 +70,7 @@ pub async fn run(args: Args) -> Result<()> {
         audit_log,
         port_domain,
         allowed_origin: allowed_origins,
+        mcp,
         monitoring,
     } = args;
     let tls = tls_certificate.map(|chain| Tls::load(&chain, tls_key.as_ref().unwrap_or(&chain)));
@@ -78,10 +83,15 @@ pub async fn run(args: Args) -> Result<()> {
     let listener = values::bind(listen, &file)?;
     let stop = Signals::catch()?.into_token();
     info!("gateway {} listens on {}", membership.name, listener.local_addr()?);
-    Ok(coppice_ingress::serve(
-        Config { schedulers, dialer, tls, audit_log, port_domain, allowed_origins, probes },
-        listener,
-        stop,
-    )
-    .await?)
+    let config = Config {
+        schedulers,
+        dialer,
+        tls,
+        audit_log,
+        port_domain,
+        extra_routes: apps::routes(mcp, allowed_origins.clone()),
+        allowed_origins,
+        probes,
+    };
+    Ok(coppice_ingress::serve(config, listener, stop).await?)
 }

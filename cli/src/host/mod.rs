@@ -1,5 +1,6 @@
 //! The commands that run Coppice itself on this machine.
 
+mod apps;
 mod backups;
 mod check;
 pub mod config_file;
@@ -11,6 +12,7 @@ mod egress;
 mod fence;
 mod gateway;
 mod heap;
+mod mcp;
 mod membership;
 mod monitoring;
 mod pager;
