@@ -1,3 +1,4 @@
+pub mod console;
 pub mod creates;
 pub mod keys;
 pub mod pool;
@@ -13,7 +14,7 @@ use coppice_storage::{Store, StoreConfig};
 use coppice_tests::{fleet::Fleet, within};
 
 /// Simulated workers for a fleet on loopback, with room for this many sandboxes twice over.
-async fn start_workers(
+pub(super) async fn start_workers(
     fleet: &Fleet,
     workers: usize,
     sandboxes: usize,
