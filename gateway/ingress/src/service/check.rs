@@ -78,8 +78,7 @@ pub fn read_request(mut at: GuestPath) -> Result<agent::PathRequest> {
         )));
     }
     let path = String::from_utf8_lossy(&bytes).into_owned();
-    let raw_path = if path.as_bytes() == bytes { Vec::new() } else { bytes };
-    Ok(agent::PathRequest { path, user: user(at.user)?, raw_path: raw_path.into() })
+    Ok(agent::PathRequest { path, user: user(at.user)?, raw_path: bytes.into() })
 }
 
 pub fn foreign_cursor() -> Error {

@@ -170,6 +170,16 @@ async fn a_name_that_is_not_utf8_is_listed_exactly_and_can_be_read() {
 }
 
 #[tokio::test]
+async fn any_path_in_base64_is_read_from_the_stored_disk() {
+    let (harness, at) = (Harness::new().await, GuestPath::new("a").path_base64("YQ=="));
+    let (file, _) = join!(harness.client.read_file(ID, at), async {
+        harness.expect_open().await;
+        harness.worker.expect::<PathRequest>("ReadFile").await.reply(data("found"))
+    });
+    assert_eq!(file.unwrap().bytes().await.unwrap(), b"found");
+}
+
+#[tokio::test]
 async fn a_bad_query_is_refused_before_a_disk_is_opened() {
     let harness = Harness::new().await;
     for (route, cause) in [

@@ -182,7 +182,7 @@ impl Files {
             FileSource::Vm(sandbox) => {
                 return self.agents.call_repeatable(caller, sandbox, in_vm).await;
             }
-            // An agent takes only paths that are UTF-8, so any other is read from the disk.
+            // A path in base64 asks for the stored disk. An agent could take it only if it were UTF-8.
             FileSource::Sandbox(sandbox) if !path.raw_path.is_empty() => {
                 Subject::sandbox(sandbox.as_str())
             }
