@@ -237,3 +237,39 @@ test("a volume is made, filled, versioned, rolled back and deleted", async ({
     await client.volumes.delete(name).catch(() => {});
   }
 });
+
+test("a dropped file is uploaded, and its edits outlive its removal", async ({
+  page,
+  client,
+  shared,
+  unique,
+}) => {
+  const folder = `/tmp/${unique("drop")}`;
+  await client.files.mkdir(shared.id, folder);
+  await page.goto(filesAt(shared, folder));
+  const dataTransfer = await page.evaluateHandle(() => {
+    const dropped = new DataTransfer();
+    dropped.items.add(new File(["dropped"], "a.txt"));
+    return dropped;
+  });
+  await page.getByText("This folder is empty").dispatchEvent("drop", { dataTransfer });
+  await entry(page, "a.txt").click();
+  await append(page, " and edited");
+
+  await client.files.remove(shared.id, `${folder}/a.txt`);
+  await page.getByRole("button", { name: "Refresh" }).click();
+  await page.getByRole("button", { name: "Save" }).click();
+  await expect(page.getByRole("dialog")).toContainText("Something else removed it");
+  await submit(page, "Overwrite");
+  expect(await sh(client, shared, `cat ${folder}/a.txt`)).toBe("dropped and edited");
+});
+
+test("a paused sandbox's files are read from its disk", async ({ page, client, create }) => {
+  const sandbox = await create();
+  await sh(client, sandbox, String.raw`echo unusual >$'caf\xe9.txt'`);
+  await client.sandboxes.pause(sandbox.id);
+  await page.goto(`sandboxes/${sandbox.id}/files`);
+  await entry(page, "caf\ufffd.txt").click();
+  await expect(editorOf(page)).toHaveText("unusual");
+  await expect(page.getByText("Read-only")).toBeVisible();
+});

@@ -161,3 +161,34 @@ test("a command that prints without end takes bounded memory, and can be stopped
   await page.getByRole("button", { name: "Interrupt" }).click();
   await expect(page.getByRole("link", { name: /Signal 2/ })).toBeVisible();
 });
+
+test("output goes on from the same byte after the tab was hidden, and after an outage", async ({
+  page,
+  client,
+  shared,
+}) => {
+  const { id } = await client.commands.start(shared.id, { command: "cat", stdin_open: true });
+  const print = (line: string, close = false) =>
+    client.commands.writeStdin(shared.id, id, `${line}\n`, { close });
+  const setHidden = (value: boolean) =>
+    page.evaluate((value) => {
+      Object.defineProperty(document, "hidden", { value, configurable: true });
+      document.dispatchEvent(new Event("visibilitychange"));
+    }, value);
+  const stream = `**/commands/${id}/events*`;
+  await page.goto(`sandboxes/${shared.id}/commands/${id}`);
+  await print("one");
+  await expect(screenOf(page)).toContainText("one");
+
+  const closed = page.waitForEvent("requestfailed", (request) => request.url().includes(id));
+  await setHidden(true);
+  await closed;
+  await print("two");
+  await page.route(stream, (route) => route.abort());
+  await setHidden(false);
+  await expect(page.getByRole("alert")).toContainText("cannot be reached");
+
+  await page.unroute(stream);
+  await print("three", true);
+  await expect(screenOf(page)).toHaveText("onetwothree");
+});

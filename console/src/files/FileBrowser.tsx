@@ -42,9 +42,9 @@ import { download, transfers } from "./transfers";
 
 /** The files of a sandbox, a snapshot or a volume. The URL's `path` says which one is open. */
 export function FileBrowser({ source }: { source: FileSource }) {
-  const files = useFiles(source);
-  const actions = useFileActions(files);
   const [params] = useSearchParams();
+  const files = useFiles({ ...source, readOnly: source.readOnly || params.has("exact") });
+  const actions = useFileActions(files);
   // A sandbox and its snapshots start where its commands do.
   const at = {
     path: params.get("path") ?? (source.kind === "volume" ? "/" : "."),

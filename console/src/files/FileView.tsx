@@ -121,7 +121,7 @@ function TextFile({
   const { source, writer } = files;
   const queries = useQueryClient();
   const confirm = useConfirm();
-  const editable = !!writer && !entry.path_base64 && content.exact;
+  const editable = !!writer && content.exact;
 
   async function write(text: string) {
     await writer?.write(source.id, entry.path, text, { generation: source.generation });

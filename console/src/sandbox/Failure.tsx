@@ -126,8 +126,8 @@ function RollBack({ sandbox, to }: { sandbox: models.Sandbox; to: string }) {
         </Button>
       }
     >
-      <strong>Get its processes back.</strong> It returns to its last snapshot, which was taken{" "}
-      <Time at={snapshot.created_at} />. Later changes are lost.
+      <strong>{snapshot.class ? "Get its processes back." : "Go back."}</strong> It returns to its
+      last snapshot, which was taken <Time at={snapshot.created_at} />. Later changes are lost.
     </Remedy>
   );
 }

@@ -16,7 +16,6 @@ import {
   Tabs,
   useSearchParam,
 } from "../ui";
-import styles from "./routes.module.css";
 import { SnapshotDialog } from "./SnapshotDialog";
 import { StateNotice } from "./StateNotice";
 import { ShareDialog } from "./share/ShareDialog";
@@ -138,12 +137,12 @@ function Actions({ sandbox }: { sandbox: models.Sandbox }) {
   const [snapshotting, setSnapshotting] = useState(false);
   const shareable = !key.share && sandbox.state !== "deleted";
   return (
-    <div className={styles.actions}>
+    <>
       {can("manage") && ["running", "paused", "suspended"].includes(sandbox.state) && (
         <IconButton icon={Camera} label="Take a snapshot" onClick={() => setSnapshotting(true)} />
       )}
       {shareable && (
-        <Button icon={Share2} onClick={() => setSharing("1", { replace: true })}>
+        <Button compact icon={Share2} onClick={() => setSharing("1", { replace: true })}>
           Share
         </Button>
       )}
@@ -152,6 +151,6 @@ function Actions({ sandbox }: { sandbox: models.Sandbox }) {
         <ShareDialog sandbox={sandbox} onClose={() => setSharing(null, { replace: true })} />
       )}
       {snapshotting && <SnapshotDialog sandbox={sandbox} onClose={() => setSnapshotting(false)} />}
-    </div>
+    </>
   );
 }

@@ -102,12 +102,14 @@ export class Emulator {
       this.#input?.onData(encoder.encode(text));
     });
     terminal.onBinary((text) => this.#input?.onData(Uint8Array.from(text, (c) => c.charCodeAt(0))));
-    terminal.onResize((size) => this.#input?.onResize(size));
+    terminal.onResize(() => this.#reportSize());
 
     const fit = new FitAddon();
     terminal.loadAddon(fit);
     openWithoutInlineStyles(terminal, parent);
     terminal.textarea?.setAttribute("aria-label", label);
+    // Several people may share a terminal. It takes the size of whoever last turned to it.
+    terminal.textarea?.addEventListener("focus", () => this.#reportSize());
     fit.fit();
     this.#observer = new ResizeObserver(() => fit.fit());
     this.#observer.observe(parent);
@@ -127,7 +129,7 @@ export class Emulator {
   setInput(input: EmulatorInput | undefined): void {
     this.#input = input;
     this.#terminal.options.disableStdin = !input;
-    input?.onResize({ cols: this.#terminal.cols, rows: this.#terminal.rows });
+    this.#reportSize();
   }
 
   /** Acts as if the user had typed `text`. */
@@ -152,6 +154,10 @@ export class Emulator {
     this.#disposed = true;
     this.#observer.disconnect();
     this.#terminal.dispose();
+  }
+
+  #reportSize(): void {
+    this.#input?.onResize({ cols: this.#terminal.cols, rows: this.#terminal.rows });
   }
 
   #drawNext(): void {

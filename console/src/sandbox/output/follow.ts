@@ -1,6 +1,6 @@
 import type { Client, CommandEvents, models, StreamOptions } from "@coppice/sdk";
 import { useEffect, useMemo, useState } from "react";
-import { errorCode, useClient } from "../../api";
+import { errorCode, isTransient, useClient } from "../../api";
 import { useVisible } from "../../ui/visibility";
 import type { Emulator } from "./emulator";
 
@@ -11,6 +11,8 @@ export type OutputStatus =
 
 /** The errors which only say that a command cannot go on until its sandbox does. */
 const STOPPED = ["sandbox_paused", "sandbox_suspended"];
+/** The SDK restores a stream that breaks. One that could not be opened is tried again this often. */
+const RETRY_MS = 3000;
 /** How long events may be read without letting the page draw and take input. */
 const TIME_SLICE_MS = 20;
 
@@ -83,10 +85,14 @@ export function useCommandOutput(
         yieldAt = performance.now() + TIME_SLICE_MS;
       }
     };
+    let timer: ReturnType<typeof setTimeout> | undefined;
     const attempt = () => {
-      setStatus({ phase: progress.after ? "following" : "connecting" });
+      clearTimeout(timer);
+      if (signal.aborted) return;
+      setStatus({ phase: "connecting" });
       follow().catch((error) => {
         if (signal.aborted) return;
+        if (isTransient(error)) timer = setTimeout(attempt, RETRY_MS);
         const stopped = STOPPED.includes(errorCode(error) ?? "");
         setStatus(stopped ? { phase: "following" } : { phase: "failed", error, retry: attempt });
       });
