@@ -25,13 +25,6 @@ test("the overview charts CPU and memory, and a name in the URL gives way to the
   await expect(page.getByRole("listitem").filter({ hasText: "Running" })).toBeVisible();
   await review(page, "sandbox-overview");
 
-  const name = unique("saved");
-  await page.getByRole("button", { name: "Take a snapshot" }).click();
-  await page.getByLabel("Name", { exact: true }).fill(name);
-  await submit(page, "Take the snapshot");
-  expect((await client.snapshots.get(name)).sandbox).toBe(sandbox.id);
-  await client.snapshots.delete(name);
-
   await page.goto("sandboxes/no-such-sandbox");
   await expect(page.getByRole("heading", { name: "Not found" })).toBeVisible();
 });

@@ -5,6 +5,7 @@ import { Redirect, useRoute } from "wouter";
 import { useCan, useSandbox, useSession } from "../api";
 import { displayName } from "../format";
 import { SandboxActions } from "../sandboxes/SandboxActions";
+import { SnapshotDialog } from "../snapshots/SnapshotDialog";
 import {
   Button,
   IconButton,
@@ -16,7 +17,6 @@ import {
   Tabs,
   useSearchParam,
 } from "../ui";
-import { SnapshotDialog } from "./SnapshotDialog";
 import { StateNotice } from "./StateNotice";
 import { ShareDialog } from "./share/ShareDialog";
 
