@@ -1,5 +1,5 @@
 import type * as models from "../generated/models.ts";
-import { decode, encode, fromBase64, parseJson, toBytes } from "../http/bytes.ts";
+import { decode, fromBase64, parseJson, toBytes } from "../http/bytes.ts";
 import type { EventFormat, EventStream, StreamOptions } from "../http/event-stream.ts";
 import type { Pager } from "../http/pager.ts";
 import { type CallOptions, Resource } from "../http/transport.ts";
@@ -7,13 +7,25 @@ import { type CallOptions, Resource } from "../http/transport.ts";
 const MAX_STDIN_BYTES = 1 << 20;
 
 /** A piece of what a command printed. */
-export interface Output {
-  type: "stdout" | "stderr";
-  id: string;
+export class Output {
+  readonly type: "stdout" | "stderr";
+  readonly id: string;
+  /** Bytes that are not UTF-8 become U+FFFD. */
+  readonly text: string;
+  /** The exact output: the text, unless it is not UTF-8. */
+  readonly content: string | Uint8Array;
+
+  constructor(type: "stdout" | "stderr", id: string, output: models.Output) {
+    this.type = type;
+    this.id = id;
+    this.content = "text" in output ? output.text : fromBase64(output.base64);
+    this.text = typeof this.content === "string" ? this.content : decode(this.content);
+  }
+
   /** The exact bytes. */
-  data: Uint8Array;
-  /** The same as text. Bytes that are not UTF-8 become U+FFFD. */
-  text: string;
+  get data(): Uint8Array {
+    return toBytes(this.content);
+  }
 }
 
 export type CommandEvent =
@@ -31,11 +43,8 @@ const COMMAND_EVENTS: EventFormat<CommandEvent> = {
   parse({ event: type, id, data }) {
     if (type === "exit") return { type, id, ...parseJson<models.Exit>(data) };
     if (type === "gap") return { type, id, ...parseJson<models.Gap>(data) };
-    if (type !== "stdout" && type !== "stderr") return undefined;
-    const output = parseJson<models.Output>(data);
-    if ("text" in output) return { type, id, data: encode(output.text), text: output.text };
-    const bytes = fromBase64(output.base64);
-    return { type, id, data: bytes, text: decode(bytes) };
+    const isOutput = type === "stdout" || type === "stderr";
+    return isOutput ? new Output(type, id, parseJson(data)) : undefined;
   },
 };
 

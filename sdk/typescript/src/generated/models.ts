@@ -472,6 +472,17 @@ export interface components {
                 [key: string]: string;
             };
         };
+        /** @description Makes a link that shows one sandbox in the console. */
+        CreateShare: {
+            description?: string | null;
+            scope?: components["schemas"]["KeyScope"] | null;
+            /**
+             * Format: int32
+             * @description Seconds until it expires: 30 days at most. If left out, a day, or less if the caller's key
+             *     expires sooner.
+             */
+            ttl_s?: number | null;
+        };
         /** @description Takes a snapshot of a sandbox, which runs on, or keeps the content of another snapshot. */
         CreateSnapshot: {
             labels?: {
@@ -589,6 +600,8 @@ export interface components {
              */
             size: number;
         };
+        /** @description How far a drain has got with a sandbox that is still on the worker. One of queued, moving, stuck. More may be added. */
+        DrainState: "queued" | "moving" | "stuck" | (string & {});
         /** @description A file, a folder or a symlink. */
         Entry: {
             group: string;
@@ -741,13 +754,14 @@ export interface components {
             sandbox?: string | null;
             /** @description Every scope that it has, in order. */
             scopes: components["schemas"]["KeyScope"][];
+            /** @description Whether it is a share link's key, which can neither make keys nor revoke itself. */
+            share: boolean;
             tenant: string;
             /**
              * @description The ids of the volumes that it reaches, with `:ro` after each that it may only read. Null if
              *     it reaches all.
              */
             volumes?: string[] | null;
-            share?: boolean;
         };
         /** @description What a key may do. Each scope includes those before it. One of read, use, manage. More may be added. */
         KeyScope: "read" | "use" | "manage" | (string & {});
@@ -767,6 +781,29 @@ export interface components {
             /** @description The worker that the event is about, or that the sandbox is on or has just left. */
             worker?: string | null;
         };
+        /** @description The sandboxes and snapshots that are related to one: its ancestors, and all their descendants. */
+        Lineage: {
+            /** @description The one that was asked for, and then the others, the nearest first. */
+            items: components["schemas"]["LineageNode"][];
+            /** @description Whether the search stopped at its limit of 5,000 records. */
+            truncated: boolean;
+        };
+        /** @description A sandbox or a snapshot in a lineage. */
+        LineageNode: {
+            created_at: components["schemas"]["Timestamp"];
+            id: string;
+            kind?: components["schemas"]["SnapshotKind"] | null;
+            name?: string | null;
+            /** @description The snapshot that it descends from, which the list may lack. */
+            parent?: string | null;
+            /** @description The id of the sandbox that a snapshot was taken of, or a sandbox's own. */
+            sandbox: string;
+            state?: components["schemas"]["SandboxState"] | null;
+            step?: components["schemas"]["Step"] | null;
+            type: components["schemas"]["LineageNodeType"];
+        };
+        /** @description What a node of a lineage is. One of sandbox, snapshot. More may be added. */
+        LineageNodeType: "sandbox" | "snapshot" | (string & {});
         /** @description Makes a folder, and those above it. One that is there already is no error. */
         MakeFolder: {
             path: string;
@@ -942,6 +979,11 @@ export interface components {
         NewKey: components["schemas"]["Key"] & {
             /** @description What to send as the bearer token. It is never shown again. */
             secret: string;
+        };
+        /** @description A share link that was just made. Revoke its key to end it. */
+        NewShare: components["schemas"]["Key"] & {
+            /** @description The link is `/console/sandboxes/SANDBOX#code=CODE`. The code is never shown again. */
+            code: string;
         };
         /** @description A webhook that was just made. */
         NewWebhook: components["schemas"]["Webhook"] & {
@@ -1356,6 +1398,16 @@ export interface components {
             /** @description The id of one of the template's ready builds, or another of its tags. */
             target: string;
         };
+        /** @description Exchanges a code for the API key that it stands for. */
+        SignIn: {
+            /** @description A sign-in code, or a share link's. */
+            code: string;
+        };
+        /** @description Stands for the caller's API key, once and for a short time. */
+        SignInCode: {
+            code: string;
+            expires_at: components["schemas"]["Timestamp"];
+        };
         /** @description A Linux signal's number, or its name with or without `SIG`. */
         Signal: number | string;
         /** @description A secret that signs deliveries: `whsec_`, and 24 to 64 bytes in base64. */
@@ -1763,49 +1815,24 @@ export interface components {
             sandboxes: components["schemas"]["Fate"][];
             worker: components["schemas"]["Worker"];
         };
+        /** @description A sandbox on a worker, of whichever tenant. */
+        WorkerSandbox: {
+            drain?: components["schemas"]["DrainState"] | null;
+            id: string;
+            /** Format: int32 */
+            memory_mib: number;
+            /** @description Null for another tenant's. */
+            name?: string | null;
+            reason?: components["schemas"]["Reason"] | null;
+            state: components["schemas"]["SandboxState"];
+            /** @description The worker that it is moving to. */
+            target?: string | null;
+            tenant: string;
+            /** Format: int32 */
+            vcpus: number;
+        };
         /** @description Whether a worker takes sandboxes. One of ready, cordoned, draining, unreachable, lost. More may be added. */
         WorkerState: "ready" | "cordoned" | "draining" | "unreachable" | "lost" | (string & {});
-        SignInCode: {
-            code: string;
-            expires_at: string;
-        };
-        SignIn: {
-            code: string;
-        };
-        CreateShare: {
-            scope?: components["schemas"]["KeyScope"] | null;
-            ttl_s?: number | null;
-            description?: string | null;
-        };
-        NewShare: components["schemas"]["Key"] & {
-            code: string;
-        };
-        Lineage: {
-            items: components["schemas"]["LineageNode"][];
-            truncated: boolean;
-        };
-        LineageNode: {
-            id: string;
-            type: string;
-            name?: string | null;
-            parent?: string | null;
-            sandbox?: string | null;
-            created_at: string;
-            state?: components["schemas"]["SandboxState"] | null;
-            kind?: components["schemas"]["SnapshotKind"] | null;
-            step?: components["schemas"]["Step"] | null;
-        };
-        WorkerSandbox: {
-            id: string;
-            tenant: string;
-            name?: string | null;
-            state: components["schemas"]["SandboxState"];
-            vcpus: number;
-            memory_mib: number;
-            drain?: string | null;
-            target?: string | null;
-            reason?: components["schemas"]["Reason"] | null;
-        };
         ListClusterEventsQuery: {
             /** @description Only this tenant's. */
             tenant?: string;
@@ -1884,6 +1911,12 @@ export interface components {
             labels?: {
                 [key: string]: string;
             };
+            /** @description Only those of this template. */
+            template?: string;
+            /** @description Part of the id, the name, the template's name or a label's `NAME=VALUE`, in either case. */
+            search?: string;
+            /** @description Reverses the order. */
+            newest_first?: boolean;
             /**
              * Format: int32
              * @description The most items on the page: 1 to 1000, and 100 if left out.
@@ -1891,9 +1924,6 @@ export interface components {
             pageSize?: number;
             /** @description The `next_cursor` of the page before. */
             cursor?: string;
-            newest_first?: boolean;
-            search?: string;
-            template?: string;
         };
         DeleteSandboxesQuery: {
             /** @description Only those in this state. */
@@ -2025,6 +2055,15 @@ export interface components {
             /** @description A pattern for paths to leave out, as in `.gitignore` but without `!`. */
             exclude?: string[];
         };
+        ListSharesQuery: {
+            /**
+             * Format: int32
+             * @description The most items on the page: 1 to 1000, and 100 if left out.
+             */
+            pageSize?: number;
+            /** @description The `next_cursor` of the page before. */
+            cursor?: string;
+        };
         ListStepsQuery: {
             /** @description Count the files that each step changed. A page then holds at most 100. */
             files_changed?: boolean;
@@ -2045,6 +2084,8 @@ export interface components {
             labels?: {
                 [key: string]: string;
             };
+            /** @description Reverses the order. */
+            newest_first?: boolean;
             /**
              * Format: int32
              * @description The most items on the page: 1 to 1000, and 100 if left out.
@@ -2052,7 +2093,6 @@ export interface components {
             pageSize?: number;
             /** @description The `next_cursor` of the page before. */
             cursor?: string;
-            newest_first?: boolean;
         };
         ReadSnapshotArchiveQuery: {
             /** @description A path in the sandbox. A relative one, or `~/…`, starts at the user's home. */
@@ -2215,10 +2255,6 @@ export interface components {
             /** @description A sandbox's id. */
             sandbox?: string;
         };
-        ListSharesQuery: {
-            pageSize?: number;
-            cursor?: string;
-        };
     };
     responses: never;
     parameters: never;
@@ -2254,6 +2290,7 @@ export type CreateChildKey = components['schemas']['CreateChildKey'];
 export type CreateKey = components['schemas']['CreateKey'];
 export type CreatePortUrl = components['schemas']['CreatePortUrl'];
 export type CreateSandbox = components['schemas']['CreateSandbox'];
+export type CreateShare = components['schemas']['CreateShare'];
 export type CreateSnapshot = components['schemas']['CreateSnapshot'];
 export type CreateVolume = components['schemas']['CreateVolume'];
 export type CreateVolumeVersion = components['schemas']['CreateVolumeVersion'];
@@ -2264,6 +2301,7 @@ export type Delivery = components['schemas']['Delivery'];
 export type DeliveryOutcome = components['schemas']['DeliveryOutcome'];
 export type DiffChange = components['schemas']['DiffChange'];
 export type DiffEntry = components['schemas']['DiffEntry'];
+export type DrainState = components['schemas']['DrainState'];
 export type Entry = components['schemas']['Entry'];
 export type EntryKind = components['schemas']['EntryKind'];
 export type ErrorBody = components['schemas']['ErrorBody'];
@@ -2282,6 +2320,9 @@ export type HostRule = components['schemas']['HostRule'];
 export type Key = components['schemas']['Key'];
 export type KeyScope = components['schemas']['KeyScope'];
 export type LifecycleEvent = components['schemas']['LifecycleEvent'];
+export type Lineage = components['schemas']['Lineage'];
+export type LineageNode = components['schemas']['LineageNode'];
+export type LineageNodeType = components['schemas']['LineageNodeType'];
 export type MakeFolder = components['schemas']['MakeFolder'];
 export type Maxima = components['schemas']['Maxima'];
 export type Member = components['schemas']['Member'];
@@ -2293,6 +2334,7 @@ export type Network = components['schemas']['Network'];
 export type NetworkOutcome = components['schemas']['NetworkOutcome'];
 export type NetworkRecord = components['schemas']['NetworkRecord'];
 export type NewKey = components['schemas']['NewKey'];
+export type NewShare = components['schemas']['NewShare'];
 export type NewWebhook = components['schemas']['NewWebhook'];
 export type OnBranch = components['schemas']['OnBranch'];
 export type OnTtl = components['schemas']['OnTtl'];
@@ -2323,6 +2365,8 @@ export type SetPool = components['schemas']['SetPool'];
 export type SetQuota = components['schemas']['SetQuota'];
 export type SetSecret = components['schemas']['SetSecret'];
 export type SetTag = components['schemas']['SetTag'];
+export type SignIn = components['schemas']['SignIn'];
+export type SignInCode = components['schemas']['SignInCode'];
 export type Signal = components['schemas']['Signal'];
 export type SigningSecret = components['schemas']['SigningSecret'];
 export type Snapshot = components['schemas']['Snapshot'];
@@ -2351,14 +2395,8 @@ export type Webhook = components['schemas']['Webhook'];
 export type WebhookFormat = components['schemas']['WebhookFormat'];
 export type Worker = components['schemas']['Worker'];
 export type WorkerChange = components['schemas']['WorkerChange'];
-export type WorkerState = components['schemas']['WorkerState'];
-export type SignInCode = components['schemas']['SignInCode'];
-export type SignIn = components['schemas']['SignIn'];
-export type CreateShare = components['schemas']['CreateShare'];
-export type NewShare = components['schemas']['NewShare'];
-export type Lineage = components['schemas']['Lineage'];
-export type LineageNode = components['schemas']['LineageNode'];
 export type WorkerSandbox = components['schemas']['WorkerSandbox'];
+export type WorkerState = components['schemas']['WorkerState'];
 export type ListClusterEventsQuery = components['schemas']['ListClusterEventsQuery'];
 export type ListKeysQuery = components['schemas']['ListKeysQuery'];
 export type FollowChangesQuery = components['schemas']['FollowChangesQuery'];
@@ -2381,6 +2419,7 @@ export type StatFileQuery = components['schemas']['StatFileQuery'];
 export type WatchFolderQuery = components['schemas']['WatchFolderQuery'];
 export type ListMetricsQuery = components['schemas']['ListMetricsQuery'];
 export type GetSandboxPatchQuery = components['schemas']['GetSandboxPatchQuery'];
+export type ListSharesQuery = components['schemas']['ListSharesQuery'];
 export type ListStepsQuery = components['schemas']['ListStepsQuery'];
 export type ListSnapshotsQuery = components['schemas']['ListSnapshotsQuery'];
 export type ReadSnapshotArchiveQuery = components['schemas']['ReadSnapshotArchiveQuery'];
@@ -2400,6 +2439,5 @@ export type ListVolumeFolderQuery = components['schemas']['ListVolumeFolderQuery
 export type StatVolumeFileQuery = components['schemas']['StatVolumeFileQuery'];
 export type ListVolumeVersionsQuery = components['schemas']['ListVolumeVersionsQuery'];
 export type ListDeliveriesQuery = components['schemas']['ListDeliveriesQuery'];
-export type ListSharesQuery = components['schemas']['ListSharesQuery'];
 export type $defs = Record<string, never>;
 export type operations = Record<string, never>;

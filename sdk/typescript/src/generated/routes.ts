@@ -39,9 +39,11 @@ export interface Operations {
   cordon: { path: [worker: string]; params: models.ChangeWorker; result: models.WorkerChange };
   declare_lost: { path: [worker: string]; params: models.ChangeWorker; result: models.WorkerChange };
   drain: { path: [worker: string]; params: models.ChangeWorker; result: models.WorkerChange };
+  list_worker_sandboxes: { path: [worker: string]; params: unknown; result: Page<models.WorkerSandbox> };
   uncordon: { path: [worker: string]; params: models.ChangeWorker; result: models.WorkerChange };
   follow_changes: { path: []; params: models.FollowChangesQuery; result: undefined };
   list_events: { path: []; params: models.ListEventsQuery; result: Page<models.LifecycleEvent> };
+  get_own_key: { path: []; params: unknown; result: models.Key };
   list_child_keys: { path: []; params: models.ListChildKeysQuery; result: Page<models.Key> };
   create_child_key: { path: []; params: models.CreateChildKey; result: models.NewKey };
   revoke_child_key: { path: [key: string]; params: unknown; result: undefined };
@@ -72,6 +74,7 @@ export interface Operations {
   move_file: { path: [sandbox: string]; params: models.MoveFile; result: models.Entry };
   stat_file: { path: [sandbox: string]; params: models.StatFileQuery; result: models.Entry };
   watch_folder: { path: [sandbox: string]; params: models.WatchFolderQuery; result: undefined };
+  get_sandbox_lineage: { path: [sandbox: string]; params: unknown; result: models.Lineage };
   get_metrics: { path: [sandbox: string]; params: unknown; result: models.Metrics };
   list_metrics: { path: [sandbox: string]; params: models.ListMetricsQuery; result: Page<models.MetricSample> };
   set_network: { path: [sandbox: string]; params: models.Network; result: models.Sandbox };
@@ -82,6 +85,8 @@ export interface Operations {
   create_port_url: { path: [sandbox: string, port: string]; params: models.CreatePortUrl; result: models.PortUrl };
   resume: { path: [sandbox: string]; params: models.ResumeSandbox; result: models.Sandbox };
   rollback: { path: [sandbox: string]; params: models.RollbackSandbox; result: models.Sandbox };
+  list_shares: { path: [sandbox: string]; params: models.ListSharesQuery; result: Page<models.Key> };
+  create_share: { path: [sandbox: string]; params: models.CreateShare; result: models.NewShare };
   create_snapshot: { path: [sandbox: string]; params: models.CreateSnapshot; result: models.Snapshot };
   suspend: { path: [sandbox: string]; params: unknown; result: models.Sandbox };
   list_steps: { path: [sandbox: string]; params: models.ListStepsQuery; result: Page<models.Step> };
@@ -90,6 +95,8 @@ export interface Operations {
   list_secrets: { path: []; params: unknown; result: Page<models.Secret> };
   set_secret: { path: [name: string]; params: models.SetSecret; result: undefined };
   delete_secret: { path: [name: string]; params: unknown; result: undefined };
+  sign_in: { path: []; params: models.SignIn; result: models.NewKey };
+  create_sign_in_code: { path: []; params: unknown; result: models.SignInCode };
   list_snapshots: { path: []; params: models.ListSnapshotsQuery; result: Page<models.Snapshot> };
   get_snapshot: { path: [snapshot: string]; params: unknown; result: models.Snapshot };
   delete_snapshot: { path: [snapshot: string]; params: unknown; result: undefined };
@@ -100,6 +107,7 @@ export interface Operations {
   list_snapshot_folder: { path: [snapshot: string]; params: models.ListSnapshotFolderQuery; result: Page<models.Entry> };
   stat_snapshot_file: { path: [snapshot: string]; params: models.StatSnapshotFileQuery; result: models.Entry };
   keep_snapshot: { path: [snapshot: string]; params: models.CreateSnapshot; result: models.Snapshot };
+  get_snapshot_lineage: { path: [snapshot: string]; params: unknown; result: models.Lineage };
   get_snapshot_patch: { path: [snapshot: string]; params: models.GetSnapshotPatchQuery; result: undefined };
   list_templates: { path: []; params: unknown; result: Page<models.Template> };
   get_template: { path: [name: string]; params: unknown; result: models.Template };
@@ -135,14 +143,6 @@ export interface Operations {
   delete_webhook: { path: [webhook: string]; params: unknown; result: undefined };
   update_webhook: { path: [webhook: string]; params: models.UpdateWebhook; result: models.Webhook };
   list_deliveries: { path: [webhook: string]; params: models.ListDeliveriesQuery; result: Page<models.Delivery> };
-  get_own_key: { path: []; params: unknown; result: models.Key };
-  create_sign_in_code: { path: []; params: unknown; result: models.SignInCode };
-  sign_in: { path: []; params: models.SignIn; result: models.NewKey };
-  create_share: { path: [sandbox: string]; params: models.CreateShare; result: models.NewShare };
-  list_shares: { path: [sandbox: string]; params: models.ListSharesQuery; result: Page<models.Key> };
-  get_sandbox_lineage: { path: [sandbox: string]; params: unknown; result: models.Lineage };
-  get_snapshot_lineage: { path: [snapshot: string]; params: unknown; result: models.Lineage };
-  list_worker_sandboxes: { path: [worker: string]; params: unknown; result: Page<models.WorkerSandbox> };
 }
 
 export type Route = [method: string, path: string, hasJsonBody: boolean];
@@ -183,9 +183,11 @@ export const routes: Record<keyof Operations, Route> = {
   cordon: ["POST","/v1/cluster/workers/{worker}/cordon",true],
   declare_lost: ["POST","/v1/cluster/workers/{worker}/declare-lost",true],
   drain: ["POST","/v1/cluster/workers/{worker}/drain",true],
+  list_worker_sandboxes: ["GET","/v1/cluster/workers/{worker}/sandboxes",false],
   uncordon: ["POST","/v1/cluster/workers/{worker}/uncordon",true],
   follow_changes: ["GET","/v1/events",false],
   list_events: ["GET","/v1/events/history",false],
+  get_own_key: ["GET","/v1/key",false],
   list_child_keys: ["GET","/v1/keys",false],
   create_child_key: ["POST","/v1/keys",true],
   revoke_child_key: ["DELETE","/v1/keys/{key}",false],
@@ -216,6 +218,7 @@ export const routes: Record<keyof Operations, Route> = {
   move_file: ["POST","/v1/sandboxes/{sandbox}/files/move",true],
   stat_file: ["GET","/v1/sandboxes/{sandbox}/files/stat",false],
   watch_folder: ["GET","/v1/sandboxes/{sandbox}/files/watch",false],
+  get_sandbox_lineage: ["GET","/v1/sandboxes/{sandbox}/lineage",false],
   get_metrics: ["GET","/v1/sandboxes/{sandbox}/metrics",false],
   list_metrics: ["GET","/v1/sandboxes/{sandbox}/metrics/series",false],
   set_network: ["PUT","/v1/sandboxes/{sandbox}/network",true],
@@ -226,6 +229,8 @@ export const routes: Record<keyof Operations, Route> = {
   create_port_url: ["POST","/v1/sandboxes/{sandbox}/ports/{port}/url",true],
   resume: ["POST","/v1/sandboxes/{sandbox}/resume",true],
   rollback: ["POST","/v1/sandboxes/{sandbox}/rollback",true],
+  list_shares: ["GET","/v1/sandboxes/{sandbox}/shares",false],
+  create_share: ["POST","/v1/sandboxes/{sandbox}/shares",true],
   create_snapshot: ["POST","/v1/sandboxes/{sandbox}/snapshots",true],
   suspend: ["POST","/v1/sandboxes/{sandbox}/suspend",false],
   list_steps: ["GET","/v1/sandboxes/{sandbox}/timeline",false],
@@ -234,6 +239,8 @@ export const routes: Record<keyof Operations, Route> = {
   list_secrets: ["GET","/v1/secrets",false],
   set_secret: ["PUT","/v1/secrets/{name}",true],
   delete_secret: ["DELETE","/v1/secrets/{name}",false],
+  sign_in: ["POST","/v1/sign-in",true],
+  create_sign_in_code: ["POST","/v1/sign-in/codes",false],
   list_snapshots: ["GET","/v1/snapshots",false],
   get_snapshot: ["GET","/v1/snapshots/{snapshot}",false],
   delete_snapshot: ["DELETE","/v1/snapshots/{snapshot}",false],
@@ -244,6 +251,7 @@ export const routes: Record<keyof Operations, Route> = {
   list_snapshot_folder: ["GET","/v1/snapshots/{snapshot}/files/list",false],
   stat_snapshot_file: ["GET","/v1/snapshots/{snapshot}/files/stat",false],
   keep_snapshot: ["POST","/v1/snapshots/{snapshot}/keep",true],
+  get_snapshot_lineage: ["GET","/v1/snapshots/{snapshot}/lineage",false],
   get_snapshot_patch: ["GET","/v1/snapshots/{snapshot}/patch",false],
   list_templates: ["GET","/v1/templates",false],
   get_template: ["GET","/v1/templates/{name}",false],
@@ -279,12 +287,4 @@ export const routes: Record<keyof Operations, Route> = {
   delete_webhook: ["DELETE","/v1/webhooks/{webhook}",false],
   update_webhook: ["PATCH","/v1/webhooks/{webhook}",true],
   list_deliveries: ["GET","/v1/webhooks/{webhook}/deliveries",false],
-  get_own_key: ["GET","/v1/key",false],
-  create_sign_in_code: ["POST","/v1/sign-in/codes",false],
-  sign_in: ["POST","/v1/sign-in",true],
-  create_share: ["POST","/v1/sandboxes/{sandbox}/shares",true],
-  list_shares: ["GET","/v1/sandboxes/{sandbox}/shares",false],
-  get_sandbox_lineage: ["GET","/v1/sandboxes/{sandbox}/lineage",false],
-  get_snapshot_lineage: ["GET","/v1/snapshots/{snapshot}/lineage",false],
-  list_worker_sandboxes: ["GET","/v1/cluster/workers/{worker}/sandboxes",false],
 };

@@ -8,7 +8,6 @@ import {
   SandboxFailedError,
 } from "../errors.ts";
 import type * as models from "../generated/models.ts";
-import { decode } from "../http/bytes.ts";
 import { MAX_OUTPUT_BYTES, OutputBuffer } from "./output-buffer.ts";
 
 const QUOTED_CHARACTERS = 2000;
@@ -37,7 +36,7 @@ export class CommandResult {
   readonly reason: models.ExitReason;
   /** Whether output is missing: its middle was cut, or the sandbox dropped it before it was read. */
   readonly truncated: boolean;
-  readonly #bytes: { stdout: Uint8Array; stderr: Uint8Array };
+  readonly #output: Record<"stdout" | "stderr", OutputBuffer>;
 
   constructor(
     id: string,
@@ -45,10 +44,10 @@ export class CommandResult {
     output: Record<"stdout" | "stderr", OutputBuffer>,
     hasGap: boolean,
   ) {
-    this.#bytes = { stdout: output.stdout.bytes(), stderr: output.stderr.bytes() };
+    this.#output = output;
     this.id = id;
-    this.stdout = decode(this.#bytes.stdout);
-    this.stderr = decode(this.#bytes.stderr);
+    this.stdout = output.stdout.text();
+    this.stderr = output.stderr.text();
     this.exit_code = exit.exit_code ?? null;
     this.signal = exit.signal ?? null;
     this.reason = exit.reason;
@@ -60,11 +59,11 @@ export class CommandResult {
   }
 
   get stdoutBytes(): Uint8Array {
-    return this.#bytes.stdout;
+    return this.#output.stdout.bytes();
   }
 
   get stderrBytes(): Uint8Array {
-    return this.#bytes.stderr;
+    return this.#output.stderr.bytes();
   }
 
   /** Throws `CommandFailedError` unless the command exited with 0. */
@@ -113,13 +112,9 @@ function printable(text: string): string {
 /** An open connection reports these as the reason `lost`, but one that reconnects gets the error. */
 const LOSSES = [SandboxFailedError, NotFoundError, HistoryChangedError];
 
-async function* endingInLoss(events: CommandEvents): AsyncGenerator<CommandEvent> {
-  try {
-    yield* events;
-  } catch (error) {
-    if (!LOSSES.some((type) => error instanceof type)) throw error;
-    yield { type: "exit", id: events.lastEventId, reason: "lost" };
-  }
+function lossAsExit(error: unknown): IteratorResult<CommandEvent> {
+  if (!LOSSES.some((type) => error instanceof type)) throw error;
+  return { value: { type: "exit", id: "", reason: "lost" } };
 }
 
 /** Reads a command's events to their end. */
@@ -133,17 +128,24 @@ export async function gatherResult(
     stderr: new OutputBuffer(maxOutputBytes),
   };
   let hasGap = false;
-  for await (const event of endingInLoss(events)) {
-    if (event.type === "gap") {
-      hasGap = true;
-    } else if (event.type === "exit") {
-      const result = new CommandResult(events.start.id, event, output, hasGap);
-      if (result.reason === "lost") throw new CommandLostError(result);
-      return check ? result.check() : result;
-    } else {
-      output[event.type].push(event.data);
-      await (event.type === "stdout" ? onStdout : onStderr)?.(event.text);
+  const iterator = events[Symbol.asyncIterator]();
+  try {
+    for (;;) {
+      const { done, value: event } = await iterator.next().catch(lossAsExit);
+      if (done) throw new ProtocolError("the command's events have no exit");
+      if (event.type === "gap") {
+        hasGap = true;
+      } else if (event.type === "exit") {
+        const result = new CommandResult(events.start.id, event, output, hasGap);
+        if (result.reason === "lost") throw new CommandLostError(result);
+        return check ? result.check() : result;
+      } else {
+        output[event.type].push(event.content);
+        const callback = event.type === "stdout" ? onStdout : onStderr;
+        if (callback) await callback(event.text);
+      }
     }
+  } finally {
+    events.close();
   }
-  throw new ProtocolError("the command's events have no exit");
 }

@@ -12,11 +12,12 @@ import type {
 } from "../api/files.ts";
 import { TransportError } from "../errors.ts";
 import type * as models from "../generated/models.ts";
+import { sleep } from "../http/abort.ts";
 import { decode } from "../http/bytes.ts";
 import type { ByteRange, Download } from "../http/download.ts";
 import type { EventStream } from "../http/event-stream.ts";
 import type { Pager } from "../http/pager.ts";
-import { Backoff, sleep } from "../http/retry.ts";
+import { Backoff } from "../http/retry.ts";
 import type { CallOptions } from "../http/transport.ts";
 import type { Content } from "../http/upload.ts";
 import { requireNode } from "../platform.ts";

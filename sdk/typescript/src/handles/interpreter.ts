@@ -1,7 +1,7 @@
 /** The code interpreter: a server on a port of the `code-interpreter-v1` template. */
 
 import { GuestError, PortClosedError, ProtocolError, TransportError } from "../errors.ts";
-import { collect, decode, encode, LineSplitter, parseJson, slice } from "../http/bytes.ts";
+import { collect, decode, LineSplitter, parseJson, slice } from "../http/bytes.ts";
 import { bodyChunks, responseFailure } from "../http/failure.ts";
 import { pathSegment } from "../http/transport.ts";
 import type { OutputOptions } from "./command-result.ts";
@@ -139,7 +139,7 @@ async function execute(sandbox: Sandbox, code: string, options: CellOptions): Pr
       const line = parseJson<CellLine | null>(text);
       if (!line) throw new ProtocolError("the interpreter sent a line that is not an object");
       if (line.type === "stdout" || line.type === "stderr") {
-        output[line.type].push(encode(line.text));
+        output[line.type].push(String(line.text));
         await (line.type === "stdout" ? onStdout : onStderr)?.(line.text);
       } else if (line.type === "result") {
         const { type, ...result } = line;
@@ -153,8 +153,8 @@ async function execute(sandbox: Sandbox, code: string, options: CellOptions): Pr
   return {
     text: results.find((result) => result.is_main_result)?.text,
     results,
-    stdout: decode(output.stdout.bytes()),
-    stderr: decode(output.stderr.bytes()),
+    stdout: output.stdout.text(),
+    stderr: output.stderr.text(),
     error,
     truncated: output.stdout.truncated || output.stderr.truncated || resultBytes > maxOutputBytes,
   };

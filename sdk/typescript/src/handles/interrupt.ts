@@ -6,7 +6,7 @@
  * whose id the program has therefore never seen.
  */
 
-import { abortable } from "../http/retry.ts";
+import { abortable } from "../http/abort.ts";
 import type { CallOptions } from "../http/transport.ts";
 import { platform } from "../platform.ts";
 

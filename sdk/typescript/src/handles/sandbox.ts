@@ -1,7 +1,7 @@
 import { UnauthorizedError } from "../errors.ts";
 import type * as models from "../generated/models.ts";
+import { abortable } from "../http/abort.ts";
 import type { Pager } from "../http/pager.ts";
-import { abortable } from "../http/retry.ts";
 import type { CallOptions } from "../http/transport.ts";
 import { isStream } from "../http/upload.ts";
 import type { Tunnel } from "../platform.ts";

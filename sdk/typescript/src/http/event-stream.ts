@@ -6,8 +6,9 @@
  */
 
 import { ApiError, TransportError } from "../errors.ts";
+import { onAbort, sleep } from "./abort.ts";
 import { parseJson } from "./bytes.ts";
-import { Backoff, sleep } from "./retry.ts";
+import { Backoff } from "./retry.ts";
 import type { Message, SseConnection } from "./sse.ts";
 
 const RECONNECT_SECONDS = 60;
@@ -46,6 +47,7 @@ export class EventStream<Event, Start = unknown> implements AsyncIterable<Event>
   readonly #format: EventFormat<Event>;
   readonly #reconnect: Reconnect;
   readonly #options: StreamOptions;
+  readonly #stopListening: (() => void) | undefined;
   #connection: SseConnection | undefined;
   #connectedAt = performance.now();
   #reconnecting: AbortController | undefined;
@@ -63,8 +65,7 @@ export class EventStream<Event, Start = unknown> implements AsyncIterable<Event>
     this.#format = format;
     this.#reconnect = reconnect;
     this.#options = options;
-    if (options.signal?.aborted) this.close();
-    else options.signal?.addEventListener("abort", this.close);
+    this.#stopListening = options.signal && onAbort(options.signal, this.close);
   }
 
   async *[Symbol.asyncIterator](): AsyncGenerator<Event> {
@@ -97,7 +98,7 @@ export class EventStream<Event, Start = unknown> implements AsyncIterable<Event>
     this.#closed = true;
     this.#connection?.close();
     this.#reconnecting?.abort();
-    this.#options.signal?.removeEventListener("abort", this.close);
+    this.#stopListening?.();
   };
 
   async [Symbol.asyncDispose](): Promise<void> {

@@ -5,8 +5,16 @@
  * repeated only if two of it do what one does.
  */
 
-import { ApiError, ConnectError, TransportError } from "../errors.ts";
+import {
+  ApiError,
+  ConnectError,
+  type CoppiceError,
+  LimitExceededError,
+  NotFoundError,
+  TransportError,
+} from "../errors.ts";
 import { type Operations, routes } from "../generated/routes.ts";
+import { isHeadersTimeout } from "./failure.ts";
 
 type Operation = keyof Operations;
 
@@ -43,7 +51,7 @@ const REPEATABLE_TARGETS: Partial<Record<Operation, RegExp>> = {
   revoke_child_key: ALWAYS_AN_ID,
 };
 
-export function isRepeatable(operation: Operation, path: string[], generation?: number): boolean {
+function isRepeatable(operation: Operation, path: string[], generation?: number): boolean {
   const [method] = routes[operation];
   if (method === "GET" || method === "PUT") return true;
   if (method !== "POST") return REPEATABLE_TARGETS[operation]?.test(path[0] ?? "") ?? false;
@@ -52,7 +60,7 @@ export function isRepeatable(operation: Operation, path: string[], generation?: 
 }
 
 /** Whether the request was turned away before it could do anything, for a reason that passes. */
-export function hadNoEffect(error: unknown): boolean {
+function hadNoEffect(error: unknown): boolean {
   if (error instanceof ApiError) return error.code === "rate_limited" || error.code === "no_leader";
   return error instanceof ConnectError;
 }
@@ -61,11 +69,83 @@ export function hadNoEffect(error: unknown): boolean {
  * Whether the request may have had its effect, and the fault should clear within moments. A full
  * fleet or quota stays full until something is deleted, perhaps by this same caller.
  */
-export function isOutcomeUnknown(error: unknown): boolean {
+function isOutcomeUnknown(error: unknown): boolean {
   if (hadNoEffect(error)) return false;
   if (!(error instanceof ApiError)) return error instanceof TransportError;
   const { code, status, retryable } = error;
   return retryable && code !== "no_capacity" && (code === "" || status === 408 || status === 503);
+}
+
+interface RetryOptions {
+  retrySeconds: number;
+  idempotencyKey?: string | undefined;
+  generation?: number | undefined;
+}
+
+/** Decides on the retries of one call, and changes its headers for them. */
+export class RetryPolicy {
+  readonly #operation: Operation;
+  readonly #method: string;
+  readonly #headers: Record<string, string>;
+  readonly #options: RetryOptions;
+  readonly #backoff: Backoff;
+  #isRepeatable: boolean;
+  /** The failure of the latest attempt whose outcome is unknown. */
+  #unresolved: CoppiceError | undefined;
+
+  constructor(
+    operation: Operation,
+    path: string[],
+    headers: Record<string, string>,
+    options: RetryOptions,
+  ) {
+    this.#operation = operation;
+    [this.#method] = routes[operation];
+    this.#headers = headers;
+    this.#options = options;
+    this.#backoff = new Backoff(options.retrySeconds);
+    this.#isRepeatable = isRepeatable(operation, path, options.generation);
+  }
+
+  get mayHaveTakenEffect(): boolean {
+    return this.#unresolved !== undefined;
+  }
+
+  /** Whether this error only shows that an earlier attempt at a delete succeeded. */
+  isAlreadyDeleted(error: CoppiceError): boolean {
+    return this.#method === "DELETE" && this.mayHaveTakenEffect && error instanceof NotFoundError;
+  }
+
+  /** Returns how many milliseconds to wait before the next attempt, or throws the call's error. */
+  prepareRetry(error: CoppiceError, hasClientBeenAnswered: boolean): number {
+    const key = this.#headers["idempotency-key"];
+    if (key !== undefined) error.idempotencyKey = key;
+    const isCommand = this.#operation === "run_command";
+    const hasOwnKey = key !== this.#options.idempotencyKey;
+
+    if (isCommand && hasOwnKey && error instanceof LimitExceededError && !this.#unresolved) {
+      // A guest remembers only so many keys in a day, and then takes only commands that have none.
+      delete this.#headers["idempotency-key"];
+      this.#isRepeatable = false;
+      return 0;
+    }
+    if (this.#isRepeatable && isOutcomeUnknown(error)) {
+      this.#unresolved = error;
+      const { generation } = this.#options;
+      if (generation !== undefined) this.#headers["coppice-generation"] = String(generation);
+      // A long job, such as a drain or a template's first build, is still under way.
+      if (this.#method === "POST" && !isCommand && isHeadersTimeout(error)) this.#backoff.reset();
+    } else if (!hadNoEffect(error)) {
+      throw error;
+    } else if (error instanceof ConnectError && !hasClientBeenAnswered && !this.#unresolved) {
+      // The URL is more likely to be wrong than the gateway is to be restarting.
+      throw error;
+    }
+    const waitMs = this.#backoff.next(error);
+    // An error that promises "no effect" must not stand for a call that may have had one.
+    if (waitMs === undefined) throw this.#unresolved ?? error;
+    return waitMs;
+  }
 }
 
 /** Exponential backoff with jitter, for a limited time from the first failure. */
@@ -92,23 +172,4 @@ export class Backoff {
     this.#delayMs = Math.min(this.#delayMs * 2, LONGEST_DELAY_MS);
     return now + waitMs <= this.#deadline ? waitMs : undefined;
   }
-}
-
-/** Settles as `promise` does, or rejects with the signal's reason as soon as that is aborted. */
-export function abortable<T>(promise: Promise<T>, signal: AbortSignal | undefined): Promise<T> {
-  if (!signal) return promise;
-  return new Promise((resolve, reject) => {
-    const abort = () => reject(signal.reason);
-    if (signal.aborted) abort();
-    signal.addEventListener("abort", abort, { once: true });
-    promise.then(resolve, reject).finally(() => signal.removeEventListener("abort", abort));
-  });
-}
-
-export function sleep(ms: number, signal?: AbortSignal): Promise<void> {
-  let timer: ReturnType<typeof setTimeout>;
-  const elapsed = new Promise<void>((resolve) => {
-    timer = setTimeout(resolve, ms);
-  });
-  return abortable(elapsed, signal).finally(() => clearTimeout(timer));
 }

@@ -1,20 +1,15 @@
 /** Builds each operation's request from the generated table, sends it, and retries it. */
 
-import {
-  ConfigError,
-  ConnectError,
-  CoppiceError,
-  LimitExceededError,
-  NotFoundError,
-} from "../errors.ts";
+import { ConfigError, CoppiceError } from "../errors.ts";
 import { type Operations, routes } from "../generated/routes.ts";
 import { type Credentials, platform, requireNode, type Tunnel } from "../platform.ts";
+import { sleep } from "./abort.ts";
 import { parseJson, quote } from "./bytes.ts";
 import { type ByteRange, Download, rangeHeader } from "./download.ts";
 import { type EventFormat, EventStream, type StreamOptions } from "./event-stream.ts";
-import { isHeadersTimeout, networkFailure, responseFailure } from "./failure.ts";
+import { networkFailure, responseFailure } from "./failure.ts";
 import { type Page, Pager } from "./pager.ts";
-import { Backoff, hadNoEffect, isOutcomeUnknown, isRepeatable, sleep } from "./retry.ts";
+import { RetryPolicy } from "./retry.ts";
 import { SseConnection } from "./sse.ts";
 import { type Content, isStream, Upload } from "./upload.ts";
 
@@ -149,7 +144,7 @@ export class Transport {
   async tunnel(path: Path<"open_tunnel">, options: CallOptions = {}): Promise<Tunnel> {
     const node = requireNode("a tunnel");
     const request = this.#prepare("open_tunnel", path, options);
-    return this.#retry("open_tunnel", request, true, options, async () => {
+    return this.#retry("open_tunnel", path, request.init, options, async () => {
       const opened = await node.openTunnel(request.url, request.init);
       if (opened instanceof Response) throw await responseFailure(opened);
       return opened;
@@ -175,10 +170,9 @@ export class Transport {
     exchange: Exchange<T>,
   ): Promise<T> {
     const request = this.#prepare(operation, path, options, exchange);
-    const repeatable = isRepeatable(operation, path, options.generation);
     // A stream has been used up by the first attempt, even if that had no effect.
     const limits = isStream(exchange.upload?.content) ? { ...options, retrySeconds: 0 } : options;
-    return this.#retry(operation, request, repeatable, limits, () =>
+    return this.#retry(operation, path, request.init, limits, () =>
       this.#attempt(request, exchange),
     );
   }
@@ -225,49 +219,22 @@ export class Transport {
 
   async #retry<T>(
     operation: Operation,
-    { init: { method, headers } }: PreparedRequest,
-    isSafeToRepeat: boolean,
-    { signal, retrySeconds, idempotencyKey, generation, settleOnAbort }: CallOptions,
+    path: string[],
+    { headers }: PreparedRequest["init"],
+    options: CallOptions,
     attempt: () => Promise<T>,
   ): Promise<T> {
-    const backoff = new Backoff(retrySeconds ?? this.retrySeconds);
-    /** The failure of the latest attempt that may have had its effect. */
-    let unresolved: unknown;
-    let repeatable = isSafeToRepeat;
+    let policy: RetryPolicy | undefined;
     for (;;) {
       try {
         return await attempt();
       } catch (error) {
         if (!(error instanceof CoppiceError)) throw error;
-        // The earlier attempt has deleted it.
-        if (unresolved && method === "DELETE" && error instanceof NotFoundError)
-          return undefined as T;
-        const key = headers["idempotency-key"];
-        if (key !== undefined) error.idempotencyKey = key;
-
-        // A guest remembers only so many keys in a day, and then takes only commands that have none.
-        const isGuestFull = operation === "run_command" && error instanceof LimitExceededError;
-        if (isGuestFull && key !== idempotencyKey && !unresolved) {
-          delete headers["idempotency-key"];
-          repeatable = false;
-          continue;
-        }
-        if (repeatable && isOutcomeUnknown(error)) {
-          unresolved = error;
-          if (generation !== undefined) headers["coppice-generation"] = String(generation);
-        } else if (!hadNoEffect(error)) {
-          throw error;
-        } else if (error instanceof ConnectError && !this.#hasBeenAnswered && !unresolved) {
-          // The URL is more likely to be wrong than the gateway is to be restarting.
-          throw error;
-        }
-        // A long job, such as a drain or a template's first build, is still under way.
-        if (method === "POST" && operation !== "run_command" && isHeadersTimeout(error)) {
-          backoff.reset();
-        }
-        const waitMs = backoff.next(error);
-        if (waitMs === undefined) throw unresolved ?? error;
-        await sleep(waitMs, settleOnAbort && unresolved ? undefined : signal);
+        const { signal, settleOnAbort, retrySeconds = this.retrySeconds } = options;
+        policy ??= new RetryPolicy(operation, path, headers, { ...options, retrySeconds });
+        if (policy.isAlreadyDeleted(error)) return undefined as T;
+        const waitMs = policy.prepareRetry(error, this.#hasBeenAnswered);
+        await sleep(waitMs, settleOnAbort && policy.mayHaveTakenEffect ? undefined : signal);
       }
     }
   }
@@ -311,8 +278,13 @@ function baseUrl(text: string): string {
 }
 
 function fillPath(template: string, values: string[]): string {
-  let index = 0;
-  return template.replace(/\{\w+\}/g, () => pathSegment(values[index++]));
+  let path = "";
+  let rest = 0;
+  for (const value of values) {
+    path += template.slice(rest, template.indexOf("{", rest)) + pathSegment(value);
+    rest = template.indexOf("}", rest) + 1;
+  }
+  return path + template.slice(rest);
 }
 
 export function pathSegment(value: unknown): string {
@@ -349,7 +321,17 @@ function checkedKey(key: string | undefined): string | undefined {
   return key;
 }
 
-/** Browsers have `randomUUID` only on secure origins. */
+const KEY_WORDS = 4;
+const entropy = new Uint32Array(KEY_WORDS * 128);
+let entropyUsed = entropy.length;
+
+/** Browsers have `randomUUID` only on secure origins. One draw serves many keys, as it is slow. */
 function randomKey(): string {
-  return crypto.getRandomValues(new Uint32Array(4)).join("-");
+  if (entropyUsed === entropy.length) {
+    crypto.getRandomValues(entropy);
+    entropyUsed = 0;
+  }
+  let key = "ts";
+  for (let word = 0; word < KEY_WORDS; word++) key += `-${entropy[entropyUsed++]}`;
+  return key;
 }

@@ -11,6 +11,8 @@ export type ContentStream = ReadableStream<Uint8Array> | AsyncIterable<Uint8Arra
 export type Content = string | Uint8Array | ArrayBuffer | Blob | ContentStream | ContentOpener;
 export type ContentOpener = () => ContentStream;
 
+type RequestBody = NonNullable<RequestInit["body"]>;
+
 export function isStream(content: unknown): content is ContentStream {
   return content instanceof ReadableStream || Symbol.asyncIterator in Object(content);
 }
@@ -33,8 +35,8 @@ export class Upload {
     }
   }
 
-  async body(): Promise<BodyInit> {
-    if (!isStream(this.#content)) return this.#content as BodyInit;
+  async body(): Promise<RequestBody> {
+    if (!isStream(this.#content)) return this.#content as RequestBody;
     const chunks = this.#read(this.#content);
     this.#chunks = chunks;
     const next = async () => {

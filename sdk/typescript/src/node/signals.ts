@@ -5,16 +5,19 @@ import { constants } from "node:os";
 /** Marks the listener of each copy of this package that a program has loaded. */
 const OURS = Symbol.for("coppice.signal-listener");
 const SIGNALS = ["SIGINT", "SIGTERM", "SIGHUP"] as const;
+/** Starting and stopping to listen costs system calls, which calls that are this close share. */
+const IDLE_MS = 100;
 
 let handler: (() => Promise<void>) | undefined;
+let idleTimer: NodeJS.Timeout | undefined;
 let isListening = false;
 let isExiting = false;
 
 export function setInterruptHandler(next: typeof handler): void {
   handler = next;
   if (!handler) {
-    // Listening costs system calls, which calls that follow one another can share.
-    setImmediate(() => handler || stopListening());
+    idleTimer ??= setTimeout(() => handler || stopListening(), IDLE_MS).unref();
+    idleTimer.refresh();
   } else if (!isListening) {
     isListening = true;
     // Going first lets it count the program's listeners before a `once` listener removes itself.

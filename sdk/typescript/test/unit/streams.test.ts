@@ -194,12 +194,28 @@ test("long output keeps its start and its end, in bounded memory", () => {
     const limit = random(40);
     const [buffer, all] = [new OutputBuffer(limit), []] as [OutputBuffer, number[]];
     for (let pushes = random(30); pushes > 0; pushes--) {
-      const chunk = Uint8Array.from({ length: random(20) }, () => random(256));
-      buffer.push(chunk);
-      all.push(...chunk);
+      const bytes = Uint8Array.from({ length: random(20) }, () => random(256));
+      const piece = random(4) ? "a€🌳".slice(0, 1 << random(3)) : bytes;
+      buffer.push(piece);
+      all.push(...Buffer.from(piece));
     }
     const kept = all.toSpliced(limit >> 1, Math.max(0, all.length - limit));
     assert.deepEqual([[...buffer.bytes()], buffer.truncated], [kept, all.length > limit]);
     assert.ok(buffer.bytes().buffer.byteLength <= 2 * limit + 20);
   }
+});
+
+test("hundreds of commands run at once under one signal, and leave no listener on it", async (t) => {
+  const COUNT = 300;
+  const waiting: (() => void)[] = [];
+  const { signal } = new AbortController();
+  const { client } = await fakeGateway(t, json(RECORD), (response, request) => {
+    events(START, "stay")(response, request);
+    if (waiting.push(() => response.end(exit())) < COUNT) return;
+    assert.equal(getEventListeners(signal, "abort").length, 1);
+    for (const end of waiting) end();
+  });
+  const box = await Sandbox.get(ID, { client });
+  await Promise.all(Array.from({ length: COUNT }, () => box.run("wait", { signal, check: true })));
+  assert.deepEqual(getEventListeners(signal, "abort"), []);
 });
