@@ -8,7 +8,7 @@ export const SDK = new URL("../src/node/index.ts", import.meta.url).href;
 
 export function temporaryDirectory(t: TestContext): string {
   const path = mkdtempSync(join(tmpdir(), "coppice-test-"));
-  t.after(() => rmSync(path, { recursive: true }));
+  t.after(() => rmSync(path, { recursive: true, maxRetries: 10 }));
   return path;
 }
 
