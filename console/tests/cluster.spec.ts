@@ -14,8 +14,10 @@ test("a drain's dry run says why a sandbox could not move, and changes nothing",
 
   await page.getByRole("button", { name: "Drain" }).click();
   const dialog = page.getByRole("dialog");
-  await expect(dialog.getByRole("row").filter({ hasText: shared.id })).toContainText("Stuck");
-  await expect(dialog).toContainText("The others would keep running here");
+  await expect(dialog.getByRole("row").filter({ hasText: displayName(shared) })).toContainText(
+    "Stuck",
+  );
+  await expect(dialog).toContainText("A stuck sandbox would keep running here");
   await review(page, "drain-plan");
   await page.keyboard.press("Escape");
   expect((await client.cluster.workers.get(worker)).state).toBe("ready");

@@ -6,6 +6,7 @@ import { useClient } from "../api";
 import { plural } from "../format";
 import { Badge, FormDialog, Muted, Notice, QueryView, Stack, Table, type Tone } from "../ui";
 import styles from "./cluster.module.css";
+import { useWorkerSandboxes } from "./queries";
 import { Reasons } from "./Reasons";
 
 const ACTIONS = {
@@ -73,7 +74,7 @@ export function WorkerChangeDialog({
               {plural(plan.worker.sandboxes, "sandbox", "sandboxes")} would stay on {worker}.
             </Notice>
           ) : (
-            <Plan fates={plan.sandboxes} />
+            <Plan worker={worker} fates={plan.sandboxes} />
           )
         }
       </QueryView>
@@ -81,7 +82,8 @@ export function WorkerChangeDialog({
   );
 }
 
-function Plan({ fates }: { fates: readonly models.Fate[] }) {
+function Plan({ worker, fates }: { worker: string; fates: readonly models.Fate[] }) {
+  const names = new Map(useWorkerSandboxes(worker).data?.map(({ id, name }) => [id, name]));
   if (fates.length === 0) return <Notice title="Dry run">The worker holds no sandboxes.</Notice>;
   const rank = ({ outcome }: models.Fate) => Object.keys(OUTCOMES).indexOf(outcome);
   const sorted = fates.toSorted((a, b) => rank(a) - rank(b));
@@ -97,7 +99,7 @@ function Plan({ fates }: { fates: readonly models.Fate[] }) {
       <Notice tone={moved.length < fates.length ? "warning" : "info"} title={`Dry run: ${summary}`}>
         {stuck.length > 0 && (
           <>
-            The others would keep running here, and the drain would keep trying.
+            A stuck sandbox would keep running here, and the drain would keep trying.
             <Reasons of={stuck} />
           </>
         )}
@@ -109,8 +111,14 @@ function Plan({ fates }: { fates: readonly models.Fate[] }) {
           rows={sorted.slice(0, MAX_LISTED)}
           rowKey={({ sandbox }) => sandbox}
           columns={[
-            { header: "Sandbox", cell: ({ sandbox }) => <code>{sandbox}</code> },
-            { header: "Tenant", optional: true, cell: ({ tenant }) => tenant },
+            {
+              header: "Sandbox",
+              cell: ({ sandbox, tenant }) => (
+                <>
+                  {names.get(sandbox) ?? sandbox} <Muted>of {tenant}</Muted>
+                </>
+              ),
+            },
             {
               header: "Would be",
               width: "7.5rem",

@@ -73,6 +73,7 @@ export function WorkerPage({ name }: { name: string }) {
               />
               <Reservations {...worker} />
             </Grid>
+            <Host worker={worker} />
             <WorkerSandboxes
               // Each drain counts its progress from the start.
               key={drain.submittedAt}
@@ -80,7 +81,6 @@ export function WorkerPage({ name }: { name: string }) {
               state={state ?? worker.state}
               fates={drain.data?.sandboxes ?? []}
             />
-            <Host worker={worker} />
           </Stack>
         )}
       </QueryView>
@@ -145,19 +145,28 @@ function Host({ worker }: { worker: models.Worker }) {
     ] as const;
   return (
     <Card title="Host" description="The figures in use count everything that runs on the machine.">
-      <Facts
-        items={[
-          hardware && ["CPU in use", cpu === undefined ? "Measuring…" : `${cpu}%`],
-          hardware && inUse("Memory in use", hardware.memory_mib, hardware.free_memory_mib),
-          hardware && inUse("Disk in use", hardware.disk_mib, hardware.free_disk_mib),
-          hardware && ["Processors", `${hardware.cpus} × ${hardware.cpu_model}`],
-          ["Address", <code key="address">{worker.endpoint}</code>],
-          ["Release", worker.release],
-          ["VMM", worker.vmm],
-          ["Snapshot class", worker.class && <code key="class">{worker.class}</code>],
-          ["Labels", Object.keys(labels).length > 0 ? <Labels key="all" labels={labels} /> : null],
-        ]}
-      />
+      <Grid min={380} gap={8}>
+        <Facts
+          items={[
+            hardware && ["CPU in use", cpu === undefined ? "Measuring…" : `${cpu}%`],
+            hardware && inUse("Memory in use", hardware.memory_mib, hardware.free_memory_mib),
+            hardware && inUse("Disk in use", hardware.disk_mib, hardware.free_disk_mib),
+            hardware && ["Processors", `${hardware.cpus} × ${hardware.cpu_model}`],
+          ]}
+        />
+        <Facts
+          items={[
+            ["Address", <code key="address">{worker.endpoint}</code>],
+            ["Release", worker.release],
+            ["VMM", worker.vmm],
+            ["Snapshot class", worker.class && <code key="class">{worker.class}</code>],
+            [
+              "Labels",
+              Object.keys(labels).length > 0 ? <Labels key="all" labels={labels} /> : null,
+            ],
+          ]}
+        />
+      </Grid>
     </Card>
   );
 }

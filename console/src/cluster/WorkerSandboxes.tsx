@@ -17,7 +17,7 @@ import {
   Table,
   type Tone,
 } from "../ui";
-import { useClusterQuery } from "./queries";
+import { useWorkerSandboxes } from "./queries";
 import { Reasons } from "./Reasons";
 
 const DRAIN_POLL_MS = 1000;
@@ -57,11 +57,7 @@ export function WorkerSandboxes({
 }) {
   const { key } = useSession();
   const isDraining = state === "draining";
-  const query = useClusterQuery(
-    ["workers", worker, "sandboxes"],
-    (client, options) => client.cluster.workers.sandboxes(worker, options).all(),
-    isDraining ? DRAIN_POLL_MS : undefined,
-  );
+  const query = useWorkerSandboxes(worker, isDraining ? DRAIN_POLL_MS : undefined);
   const seen = useSeenWhile(isDraining, query.data);
 
   const present = query.data ?? [];

@@ -28,6 +28,14 @@ export function useCluster() {
   return useClusterQuery(["status"], (client, options) => client.cluster.get(options));
 }
 
+export function useWorkerSandboxes(worker: string, pollMs?: number) {
+  return useClusterQuery(
+    ["workers", worker, "sandboxes"],
+    (client, options) => client.cluster.workers.sandboxes(worker, options).all(),
+    pollMs,
+  );
+}
+
 /** Returns a function that makes a change, and then refreshes the pages whatever came of it. */
 export function useClusterChange() {
   const client = useClient();
