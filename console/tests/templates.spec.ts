@@ -1,3 +1,4 @@
+import { execFileSync } from "node:child_process";
 import type { Page } from "@playwright/test";
 import { patience } from "./environment";
 import { expect, review, test } from "./fixtures";
@@ -22,7 +23,13 @@ test("a template is built with its log live, tagged and deleted", async ({
   await dialog.getByLabel("Name", { exact: true }).fill(name);
   await dialog
     .getByRole("textbox", { name: "Dockerfile" })
-    .fill(`FROM template://base\nRUN seq 20000; printf '\\033[31m<b>${name}</b>\\033[0m\\n'`);
+    .fill(
+      `FROM template://base\nCOPY history.ts /srv/\nRUN seq 20000; printf '\\033[31m<b>${name}</b>\\033[0m\\n'`,
+    );
+  const buffer = execFileSync("tar", ["-C", import.meta.dirname, "-c", "history.ts"]);
+  await dialog
+    .getByLabel("Context")
+    .setInputFiles({ name: "context.tar", mimeType: "application/x-tar", buffer });
   await dialog.getByText("More options").click();
   await dialog.getByLabel("Memory (MiB)").fill("256");
   await review(page, "template-build-dialog");
@@ -51,6 +58,8 @@ test("a template is built with its log live, tagged and deleted", async ({
   await expect(dialog).toBeHidden();
   expect(await client.templates.get(name)).toMatchObject({ memory_mib: 256 });
   expect((await client.templates.get(name)).tags).toEqual({ v1: build });
+
+  await expect(page.getByText(`coppice create --template ${name}:v1`)).toBeVisible();
 
   const reader = await openAs((await client.keys.create({ scopes: ["read"], ttl_s: 600 })).secret);
   await reader.goto(`templates/${name}`);

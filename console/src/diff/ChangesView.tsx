@@ -28,7 +28,7 @@ export function ChangesView({ subject, name }: { subject: Comparison["subject"];
   const [earlier, later] = other ? stepsSinceFork(nodes, [other.id, subject.id]) : [[], []];
 
   function swap({ id, type }: models.LineageNode) {
-    const page = pageOf({ kind: type === "sandbox" ? type : "snapshot", id });
+    const page = pageOf({ kind: type === "sandbox" ? "sandbox" : "snapshot", id });
     navigate(withQuery(`${page}/changes?${params}`, { from: subject.id }));
   }
 

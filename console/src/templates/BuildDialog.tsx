@@ -16,6 +16,7 @@ import {
   Segmented,
   Stack,
 } from "../ui";
+import styles from "./BuildDialog.module.css";
 
 const DOCKERFILE = "FROM template://base\nRUN echo hello > /etc/motd\n";
 
@@ -107,7 +108,11 @@ export function BuildDialog({ template, onClose }: { template?: string; onClose:
             label="Context"
             hint="Optional. A tar of the files that COPY reads, plain or compressed."
           >
-            <input type="file" onChange={({ target }) => setContext(target.files?.[0])} />
+            <input
+              type="file"
+              className={styles.file}
+              onChange={({ target }) => setContext(target.files?.[0])}
+            />
           </Field>
         </>
       )}

@@ -3,7 +3,7 @@ import { useQuery } from "@tanstack/react-query";
 import { Ban, Plus } from "lucide-react";
 import { errorMessage, useCan, useClient, useInvalidate } from "../api";
 import { escapeControls } from "../diff/escape";
-import panes from "../timeline/panes.module.css";
+import { Pane } from "../sandbox/Pane";
 import {
   Button,
   ButtonLink,
@@ -73,7 +73,7 @@ function Actions({ build: { id, template, state } }: { build: models.Build }) {
     </Button>
   ) : (
     state === "ready" && (
-      <ButtonLink variant="primary" icon={Plus} href={newSandboxHref(template, id)}>
+      <ButtonLink variant="primary" icon={Plus} href={newSandboxHref(`${template}@${id}`)}>
         New sandbox
       </ButtonLink>
     )
@@ -101,15 +101,15 @@ function Log({ build }: { build: models.Build }) {
           {errorMessage(error)}
         </Notice>
       )}
-      <div className={panes.single}>
+      <Pane label="Log">
         {lines.length > 0 ? (
           <LogLines lines={lines} endedAt={build.ended_at} />
+        ) : ended ? (
+          <Empty title="This build logged nothing" />
         ) : (
-          <div className={styles.blank}>
-            {ended ? <Empty title="This build logged nothing" /> : !error && <Loading />}
-          </div>
+          !error && <Loading />
         )}
-      </div>
+      </Pane>
     </>
   );
 }

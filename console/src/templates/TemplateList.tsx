@@ -19,7 +19,7 @@ import {
 } from "../ui";
 import { BuildDialog } from "./BuildDialog";
 import { useDeleteTemplate } from "./delete";
-import { describeSize, newSandboxHref, Tags, TemplateBadge } from "./labels";
+import { describeSize, newSandboxHref, referenceTo, Tags, TemplateBadge } from "./labels";
 import { pollInterval } from "./polling";
 
 export function TemplateList() {
@@ -97,19 +97,19 @@ function TemplateTable({ templates }: { templates: models.Template[] }) {
         can("manage") &&
           menuColumn<models.Template>(
             ({ name }) => name,
-            ({ name, built, built_in = false }) => [
+            (template) => [
               !key.sandbox &&
-                (built || built_in) && {
+                (template.built || template.built_in === true) && {
                   label: "New sandbox from it",
                   icon: Plus,
-                  onSelect: () => navigate(newSandboxHref(name)),
+                  onSelect: () => navigate(newSandboxHref(referenceTo(template))),
                 },
               can("manage", "tenant") &&
-                !built_in && {
+                !template.built_in && {
                   label: "Delete",
                   icon: Trash2,
                   danger: true,
-                  onSelect: () => remove(name),
+                  onSelect: () => remove(template.name),
                 },
             ],
           ),

@@ -30,6 +30,7 @@ import {
   describeDuration,
   describeSize,
   newSandboxHref,
+  referenceTo,
   Tags,
   TemplateBadge,
 } from "./labels";
@@ -64,7 +65,10 @@ export function TemplatePage({ name }: { name: string }) {
               can("read", "tenant") && <Versions template={template} />
             )}
             <Card title="From the command line">
-              <CodeBlock code={`coppice create --template ${template.name}`} label="the command" />
+              <CodeBlock
+                code={`coppice create --template ${referenceTo(template)}`}
+                label="the command"
+              />
             </Card>
           </>
         )}
@@ -73,7 +77,8 @@ export function TemplatePage({ name }: { name: string }) {
   );
 }
 
-function Actions({ template: { name, built, built_in } }: { template: models.Template }) {
+function Actions({ template }: { template: models.Template }) {
+  const { name, built, built_in } = template;
   const [, navigate] = useLocation();
   const { key } = useSession();
   const canChange = useCan()("manage", "tenant") && !built_in;
@@ -87,7 +92,7 @@ function Actions({ template: { name, built, built_in } }: { template: models.Tem
         </Button>
       )}
       {!key.sandbox && (built || built_in) && (
-        <ButtonLink variant="primary" icon={Plus} href={newSandboxHref(name)}>
+        <ButtonLink variant="primary" icon={Plus} href={newSandboxHref(referenceTo(template))}>
           New sandbox
         </ButtonLink>
       )}
@@ -134,7 +139,7 @@ function Versions({ template }: { template: models.Template }) {
           {
             label: "New sandbox from it",
             icon: Plus,
-            onSelect: () => navigate(newSandboxHref(name, id)),
+            onSelect: () => navigate(newSandboxHref(`${name}@${id}`)),
           },
           { label: "Add a tag", icon: Tag, onSelect: () => setTagging(id) },
           ...tags.map((tag) => ({

@@ -2,7 +2,8 @@
 
 import type { models } from "@coppice/sdk";
 import { capitalize, formatDuration, formatMib, plural } from "../format";
-import { Badge, Row, type Tone, withQuery } from "../ui";
+import { Badge, type Tone, withQuery } from "../ui";
+import styles from "./labels.module.css";
 
 const BUILD_TONES: Record<string, Tone> = { building: "info", ready: "success", failed: "danger" };
 
@@ -31,12 +32,12 @@ export function TemplateBadge({ template }: { template: models.Template }) {
 
 export function Tags({ tags }: { tags: readonly string[] }) {
   return (
-    <Row gap={4}>
+    <span className={styles.tags} title={tags.join(", ")}>
       {tags.slice(0, 3).map((tag) => (
         <Badge key={tag}>{tag}</Badge>
       ))}
       {tags.length > 3 && <Badge>+{tags.length - 3}</Badge>}
-    </Row>
+    </span>
   );
 }
 
@@ -52,7 +53,13 @@ export function describeDuration({ created_at, ended_at }: models.Build): string
   return ended_at ? formatDuration(secondsBetween(created_at, ended_at)) : "—";
 }
 
-/** The address of the form for a new sandbox, with a template or one of its versions chosen. */
-export function newSandboxHref(template: string, build?: string): string {
-  return withQuery("/sandboxes", { new: "1", template: build ? `${template}@${build}` : template });
+/** What to call a template in a create. Its name alone means the tag `latest`, which it may lack. */
+export function referenceTo({ name, tags = {} }: models.Template): string {
+  const [tag] = Object.keys(tags);
+  return tag === undefined || "latest" in tags ? name : `${name}:${tag}`;
+}
+
+/** The address of the form for a new sandbox, with `NAME`, `NAME:TAG` or `NAME@BUILD` chosen. */
+export function newSandboxHref(template: string): string {
+  return withQuery("/sandboxes", { new: "1", template });
 }
