@@ -314,7 +314,7 @@ test("a read-only link watches, and changes nothing", async ({ page, client, cre
 
 test("a link that expires ends the page that is open", async ({ client, shared, openAs }) => {
   const colleague = await openAs(null);
-  const { code } = await client.sandboxes.share(shared.id, { ttl_s: 10 * patience });
+  const { code } = await client.sandboxes.share(shared.id, { ttl_s: 20 * patience });
   await colleague.goto(new URL(`sandboxes/${shared.id}#code=${code}`, consoleUrl).href);
   await expect(colleague.getByRole("heading", { level: 1, name: shared.name ?? "" })).toBeVisible();
   await expect(colleague.getByText(/expired/).first()).toBeVisible({

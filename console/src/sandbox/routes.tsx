@@ -139,7 +139,12 @@ function Actions({ sandbox }: { sandbox: models.Sandbox }) {
   return (
     <>
       {can("manage") && ["running", "paused", "suspended"].includes(sandbox.state) && (
-        <IconButton icon={Camera} label="Take a snapshot" onClick={() => setSnapshotting(true)} />
+        <IconButton
+          variant={undefined}
+          icon={Camera}
+          label="Take a snapshot"
+          onClick={() => setSnapshotting(true)}
+        />
       )}
       {shareable && (
         <Button compact icon={Share2} onClick={() => setSharing("1", { replace: true })}>

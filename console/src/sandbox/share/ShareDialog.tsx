@@ -93,7 +93,7 @@ export function ShareDialog({
             if (!create.isPending) create.mutate();
           }}
         >
-          <FieldGroup label="Anyone with the link gets this sandbox" hint={ACCESS[scope].hint}>
+          <FieldGroup label="Access for anyone who has the link" hint={ACCESS[scope].hint}>
             <Segmented
               label="Access"
               value={scope}
