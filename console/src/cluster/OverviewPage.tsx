@@ -43,9 +43,11 @@ function Overview({ cluster }: { cluster: models.Cluster }) {
         </Card>
       )}
       <Schedulers cluster={cluster} />
-      <Card title="Workers" flush>
-        <WorkerTable workers={workers} />
-      </Card>
+      {!problem && (
+        <Card title="Workers" flush>
+          <WorkerTable workers={workers} />
+        </Card>
+      )}
       {revocations.length > 0 && (
         <Card
           title="Revoked nodes"

@@ -11,6 +11,10 @@ import { type WorkerAction, WorkerChangeDialog } from "./WorkerChangeDialog";
 import { WorkerSandboxes } from "./WorkerSandboxes";
 import { WorkerBadge } from "./WorkerTable";
 
+function isSilent(worker: models.Worker | undefined): boolean {
+  return worker?.state === "unreachable" || worker?.state === "lost";
+}
+
 export function WorkerPage({ name }: { name: string }) {
   const { workers } = useClient().cluster;
   const change = useClusterChange();
@@ -22,7 +26,7 @@ export function WorkerPage({ name }: { name: string }) {
     invalidate: [CLUSTER],
   });
   // The call lasts until each sandbox has moved or is stuck, and polling lags behind its start.
-  const state = drain.isPending && query.data?.state === "ready" ? "draining" : query.data?.state;
+  const state = drain.isPending && !isSilent(query.data) ? "draining" : query.data?.state;
 
   const run: Record<WorkerAction, () => unknown> = {
     cordon: () => change(() => workers.cordon(name)),
@@ -73,7 +77,7 @@ export function WorkerPage({ name }: { name: string }) {
               />
               <Reservations {...worker} />
             </Grid>
-            <Host worker={worker} />
+            {state !== "draining" && <Host worker={worker} />}
             <WorkerSandboxes
               // Each drain counts its progress from the start.
               key={drain.submittedAt}
@@ -136,7 +140,9 @@ function useCpuPercent(now: models.Hardware | null | undefined): number | undefi
 }
 
 function Host({ worker }: { worker: models.Worker }) {
-  const { hardware, labels } = worker;
+  const { labels } = worker;
+  // A silent worker's last report would pass for the present.
+  const hardware = isSilent(worker) ? null : worker.hardware;
   const cpu = useCpuPercent(hardware);
   const inUse = (label: string, total: number, free: number) =>
     [
@@ -144,16 +150,21 @@ function Host({ worker }: { worker: models.Worker }) {
       <Share key={label} label={label} used={total - free} limit={total} format={formatMib} />,
     ] as const;
   return (
-    <Card title="Host" description="The figures in use count everything that runs on the machine.">
+    <Card
+      title="Host"
+      description={hardware && "The figures in use count everything that runs on the machine."}
+    >
       <Grid min={380} gap={8}>
-        <Facts
-          items={[
-            hardware && ["CPU in use", cpu === undefined ? "Measuring…" : `${cpu}%`],
-            hardware && inUse("Memory in use", hardware.memory_mib, hardware.free_memory_mib),
-            hardware && inUse("Disk in use", hardware.disk_mib, hardware.free_disk_mib),
-            hardware && ["Processors", `${hardware.cpus} × ${hardware.cpu_model}`],
-          ]}
-        />
+        {hardware && (
+          <Facts
+            items={[
+              ["CPU in use", cpu === undefined ? "Measuring…" : `${cpu}%`],
+              inUse("Memory in use", hardware.memory_mib, hardware.free_memory_mib),
+              inUse("Disk in use", hardware.disk_mib, hardware.free_disk_mib),
+              ["Processors", `${hardware.cpus} × ${hardware.cpu_model}`],
+            ]}
+          />
+        )}
         <Facts
           items={[
             ["Address", <code key="address">{worker.endpoint}</code>],

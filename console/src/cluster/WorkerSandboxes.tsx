@@ -78,8 +78,8 @@ export function WorkerSandboxes({
           tone="warning"
           title={`${plural(stuck.length, "sandbox", "sandboxes")} cannot move`}
         >
-          They keep running here, and the drain keeps trying. Make room on another worker, or
-          suspend them.
+          A stuck sandbox keeps running here, and the drain keeps trying. Make room for it on
+          another worker, or suspend it.
           <Reasons of={stuck} />
         </Notice>
       )}
@@ -135,7 +135,7 @@ function SandboxTable({
             ),
         },
         { header: "Tenant", width: "9rem", optional: true, cell: ({ tenant }) => tenant },
-        {
+        !showsProgress && {
           header: "Size",
           width: "10rem",
           optional: true,

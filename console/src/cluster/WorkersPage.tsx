@@ -20,10 +20,10 @@ export function WorkersPage() {
     >
       <QueryView query={query}>
         {(cluster) => {
+          if (cluster.problem) return <NoLeader cluster={cluster} />;
           const found = cluster.workers.filter((worker) => mentions(worker, search ?? ""));
           return (
             <Stack>
-              <NoLeader cluster={cluster} />
               <SearchInput
                 label="Search by name, state or label"
                 value={search ?? ""}
