@@ -96,7 +96,7 @@ def test_a_suspended_sandbox_wakes_with_its_files(user: User) -> None:
 
 
 def test_a_tenants_maxima_shorten_the_timers(user: User) -> None:
-    tenant = f"mcp-{os.urandom(4).hex()}"
+    tenant = f"mcp{os.urandom(4).hex()}"
     key = user.api("POST", "/cluster/keys", tenant=tenant)
     user.stack.callback(user.api, "DELETE", f"/cluster/keys/{key['id']}")
     user.api("PUT", f"/cluster/tenants/{tenant}/maxima", ttl_s=600, retain_s=900)
