@@ -17,7 +17,7 @@ test("a drain's dry run says why a sandbox could not move, and changes nothing",
   await expect(dialog.getByRole("row").filter({ hasText: displayName(shared) })).toContainText(
     "Stuck",
   );
-  await expect(dialog).toContainText("A stuck sandbox would keep running here");
+  await expect(dialog).toContainText("No other worker can take it");
   await review(page, "drain-plan");
   await page.keyboard.press("Escape");
   expect((await client.cluster.workers.get(worker)).state).toBe("ready");
@@ -91,13 +91,14 @@ test("a tenant gets its limits, and its key is offered none of these pages", asy
   await page.reload();
   await page.getByRole("button", { name: "Edit quota" }).click();
   await dialog.getByLabel("Memory (MiB)").fill("2048");
+  await dialog.getByLabel("Volumes (GiB)").pressSequentially("0.05");
   await dialog.getByRole("button", { name: "Save" }).click();
   await page.getByRole("button", { name: "Edit maxima" }).click();
   await dialog.getByLabel("vCPUs").fill("2");
   await dialog.getByRole("button", { name: "Save" }).click();
   await expect(dialog).toBeHidden();
   expect(await tenants.get(name)).toMatchObject({
-    quota: { sandboxes: 5, memory_mib: 2048 },
+    quota: { sandboxes: 5, memory_mib: 2048, volume_bytes: Math.round(0.05 * 2 ** 30) },
     maxima: { vcpus: 2 },
     checkpoint_s: null,
   });

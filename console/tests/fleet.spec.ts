@@ -43,7 +43,8 @@ test("a drain shows its dry run, and then why a sandbox waits", {
   // The reason comes from the cluster, so another operator sees it too.
   const [stuck] = await client.cluster.workers.sandboxes(worker).all();
   await page.reload();
-  await expect(row("pinned")).toContainText(stuck?.reason?.message ?? "a reason");
+  await expect(row("pinned")).toContainText("No other worker can take it");
+  await expect(page.getByText(stuck?.reason?.message ?? "a reason")).toBeVisible();
   await client.sandboxes.suspend("pinned");
   await expect(page.getByText("This worker is empty")).toBeVisible();
   await page.getByRole("button", { name: "Uncordon" }).click();

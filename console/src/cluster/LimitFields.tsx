@@ -16,14 +16,15 @@ export function LimitFields<Name extends string>({
 }) {
   return (
     <Grid min={150}>
-      {limits.map(({ name, label, unit, hint, format }) => {
+      {limits.map(({ name, label, unit, scale, hint, format }) => {
         const value = values[name];
         return (
           <NumberField
             key={name}
             label={unit ? `${label} (${unit})` : label}
-            hint={unit && value ? `That is ${format(value)}.` : hint}
+            hint={unit && value && !scale ? `That is ${format(value)}.` : hint}
             blank="No limit"
+            scale={scale}
             value={value}
             onChange={(changed) => onChange({ ...values, [name]: changed })}
           />

@@ -6,6 +6,7 @@ export function NumberField({
   hint,
   blank,
   min = 0,
+  scale = 1,
   value,
   onChange,
 }: {
@@ -14,6 +15,8 @@ export function NumberField({
   /** Without this, a number is required. */
   blank?: string;
   min?: number;
+  /** What is typed is multiplied by this, and may then be a fraction. */
+  scale?: number | undefined;
   value: number | null | undefined;
   onChange: (value: number | null) => void;
 }) {
@@ -21,12 +24,14 @@ export function NumberField({
     <Field label={label} hint={hint}>
       <input
         type="number"
-        inputMode="numeric"
+        step={scale === 1 ? 1 : "any"}
         min={min}
         required={blank === undefined}
         placeholder={blank}
-        value={value ?? ""}
-        onChange={({ target }) => onChange(target.value === "" ? null : target.valueAsNumber)}
+        value={value == null ? "" : Number((value / scale).toFixed(4))}
+        onChange={({ target }) =>
+          onChange(target.value === "" ? null : Math.round(target.valueAsNumber * scale))
+        }
       />
     </Field>
   );

@@ -18,7 +18,7 @@ import {
   type Tone,
 } from "../ui";
 import { useWorkerSandboxes } from "./queries";
-import { Reasons } from "./Reasons";
+import { cause, Reasons } from "./Reasons";
 
 const DRAIN_POLL_MS = 1000;
 
@@ -31,7 +31,7 @@ function progress({ drain, departure, target, reason }: Row): [Tone, string, str
   if (departure === "moved") return ["success", "Moved", "It is no longer on this worker"];
   if (departure === "left") return ["success", "Left", "It has moved, or was deleted"];
   if (drain === "moving") return ["info", "Moving", target ? `To ${target}` : "It is being saved"];
-  if (drain === "stuck") return ["warning", "Stuck", reason?.message ?? "The move failed"];
+  if (drain === "stuck") return ["warning", "Stuck", cause(reason)];
   return ["neutral", "Queued", "It waits for other moves, or an operation of its own"];
 }
 
@@ -164,7 +164,7 @@ function SandboxTable({
           cell(row) {
             const [, , detail] = progress(row);
             return (
-              <span title={detail}>
+              <span title={row.departure ? undefined : row.reason?.message}>
                 <Muted>{detail}</Muted>
               </span>
             );

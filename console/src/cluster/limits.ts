@@ -8,6 +8,8 @@ export interface Limit<Name> {
   label: string;
   /** What a form asks for the value in. */
   unit?: string;
+  /** How many of the API's units make one `unit`, if they differ. The form then takes fractions. */
+  scale?: number;
   hint?: string;
   format: (value: number) => string;
 }
@@ -24,7 +26,7 @@ export const HELD: readonly Limit<keyof models.Usage>[] = [
     format: formatMib,
   },
   { name: "snapshots", label: "Snapshots", hint: "Those that users took.", format: formatNumber },
-  { name: "volume_bytes", label: "Volumes", unit: "bytes", format: formatBytes },
+  { name: "volume_bytes", label: "Volumes", unit: "GiB", scale: 2 ** 30, format: formatBytes },
 ];
 
 export const QUOTA: readonly Limit<keyof models.Quota>[] = [
