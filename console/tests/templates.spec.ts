@@ -76,7 +76,7 @@ test("a template is built with its log live, tagged and deleted", async ({
   await expect(page.getByRole("link", { name })).toBeHidden();
 });
 
-test("a build shows its output while it runs, and says why it failed once it is stopped", async ({
+test("a build shows its output while it runs, can be stopped, and says why it failed", async ({
   page,
   client,
   unique,
@@ -89,7 +89,16 @@ test("a build shows its output while it runs, and says why it failed once it is 
     await expect(log(page).getByText("waiting", { exact: true })).toBeVisible(BUILD);
     await page.getByRole("button", { name: "Stop" }).click();
     await page.getByRole("button", { name: "Stop the build" }).click();
-    await expect(page.getByRole("alert")).toContainText(/The build failed.*cancel/);
+    await expect(page.getByText("The build was cancelled")).toBeVisible();
+    await review(page, "template-build-cancelled");
+
+    const failing = await client.builds.create(name, {
+      dockerfile: "FROM template://base\nRUN echo oops; exit 7",
+      memory_mib: 256,
+      network: {},
+    });
+    await page.goto(`builds/${failing.id}`);
+    await expect(page.getByRole("alert")).toContainText(/The build failed.*oops/s, BUILD);
     await review(page, "template-build-failed");
   } finally {
     await client.builds.cancel(build.id);

@@ -110,6 +110,10 @@ test("a branch is made from a step, drawn in the lineage, and compared", async (
   await page.getByRole("radio", { name: "Split" }).check();
   await expect(changedLines(page, "added")).toHaveText([/TAX = 0.19/, /- discount$/]);
   await review(page, "compare");
+  await page.setViewportSize({ width: 390, height: 844 });
+
+  await expect(page.getByRole("radio", { name: "Split" })).toBeHidden();
+  await page.setViewportSize({ width: 1280, height: 800 });
   await page.getByRole("button", { name: "Swap the two sides" }).click();
   await expect(changedLines(page, "removed")).toHaveText([/TAX = 0.19/, /- discount$/]);
 

@@ -1,6 +1,6 @@
 import type { models } from "@coppice/sdk";
 import { useQuery } from "@tanstack/react-query";
-import { useState } from "react";
+import { useCallback, useState } from "react";
 import { Link } from "wouter";
 import { useClient } from "../api";
 import { formatBytes, formatNumber } from "../format";
@@ -15,6 +15,8 @@ import { parsePatch } from "./patch";
 const AUTOMATIC_BYTES = 512 * 1024;
 /** The server writes no patch of a larger file. */
 const PATCHED_BYTES = 8 * 1024 * 1024;
+/** In a narrower pane, two columns would wrap nearly every line. */
+const SPLIT_WIDTH = 600;
 
 interface Props {
   comparison: Comparison;
@@ -28,6 +30,13 @@ export function FileDiff({ comparison, entry }: Props) {
   const [requested, setRequested] = useState<string>();
   const { subject, from } = comparison;
   const { path } = entry;
+  const [canSplit, setCanSplit] = useState(false);
+  const measure = useCallback((pane: HTMLDivElement) => {
+    const observer = new ResizeObserver(() => setCanSplit(pane.clientWidth >= SPLIT_WIDTH));
+    observer.observe(pane);
+    return () => observer.disconnect();
+  }, []);
+  const split = canSplit && layout === "split";
 
   const size = Math.max(entry.before?.size ?? 0, entry.after?.size ?? 0);
   const obstacle = whyNoLines(entry, size);
@@ -49,7 +58,7 @@ export function FileDiff({ comparison, entry }: Props) {
   const canOpen = entry.after && !entry.path_base64;
 
   return (
-    <div className={styles.file}>
+    <div ref={measure} className={styles.file}>
       <header>
         <div className={styles.title}>
           <code className="truncate" title={escapeControls(path)}>
@@ -63,17 +72,17 @@ export function FileDiff({ comparison, entry }: Props) {
               <span data-tone="success">+{formatNumber(patch.added)}</span>{" "}
               <span data-tone="danger">−{formatNumber(patch.removed)}</span>
             </span>
-            <div className={layout === "split" ? undefined : styles.whenWide}>
+            {canSplit && (
               <Segmented
                 label="Layout"
-                value={layout === "split" ? "split" : "unified"}
+                value={split ? "split" : "unified"}
                 onChange={(value) => setLayout(value === "split" ? value : null, { replace: true })}
                 options={[
                   { value: "unified", label: "Unified" },
                   { value: "split", label: "Split" },
                 ]}
               />
-            </div>
+            )}
           </>
         )}
         {canOpen && <Link href={withQuery(`${pageOf(subject)}/files`, { path })}>Open</Link>}
@@ -89,7 +98,7 @@ export function FileDiff({ comparison, entry }: Props) {
         <QueryView query={query}>
           {({ binary, rows }) =>
             rows.length > 0 ? (
-              <PatchLines key={`${path} ${layout}`} rows={rows} split={layout === "split"} />
+              <PatchLines key={`${path} ${split}`} rows={rows} split={split} />
             ) : (
               <p className={styles.remark}>
                 {binary

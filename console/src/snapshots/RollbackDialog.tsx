@@ -36,7 +36,8 @@ export function RollbackDialog({ sandbox, snapshot, target, onClose }: Props) {
   async function lastingCopy() {
     const { kind } = await client.snapshots.get(snapshot);
     if (kind === "user" || kind === "step") return snapshot;
-    return (await client.snapshots.keep(snapshot, { ttl_s: SAFETY_SNAPSHOT.ttl_s })).id;
+    const request = { ...SAFETY_SNAPSHOT, labels: { saved: "rollback-target" } };
+    return (await client.snapshots.keep(snapshot, request)).id;
   }
 
   return (

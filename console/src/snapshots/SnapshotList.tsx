@@ -10,6 +10,7 @@ import {
   Empty,
   Labels,
   LoadMore,
+  Muted,
   menuColumn,
   Page,
   QueryView,
@@ -53,7 +54,7 @@ export function SnapshotList() {
           value={kind ?? ""}
           onChange={({ target }) => setSearchParams({ kind: target.value })}
         >
-          <option value="">Any kind but Timeline</option>
+          <option value="">Any kind</option>
           {Object.entries(KINDS).map(([kind, { label }]) => (
             <option key={kind} value={kind}>
               {label}
@@ -68,6 +69,9 @@ export function SnapshotList() {
         </QueryView>
         <LoadMore query={query} />
       </Card>
+      {!kind && (
+        <Muted>The snapshots of a timeline's steps are listed only under the kind Step.</Muted>
+      )}
     </Page>
   );
 }
@@ -139,10 +143,16 @@ function SnapshotTable({ snapshots }: { snapshots: models.Snapshot[] }) {
           optional: true,
           cell: ({ uploaded_bytes }) => formatBytes(uploaded_bytes),
         },
-        { header: "Taken", width: "7rem", cell: ({ created_at }) => <Time at={created_at} /> },
+        {
+          header: "Taken",
+          width: "7rem",
+          align: "end",
+          cell: ({ created_at }) => <Time at={created_at} />,
+        },
         {
           header: "Expires",
           width: "6rem",
+          align: "end",
           optional: true,
           cell: ({ expires_at }) => <Time at={expires_at} />,
         },

@@ -12,7 +12,7 @@ export const KINDS: Record<string, KindDescription> = {
   branch: { label: "Branch point", lifetime: "It is kept while a sandbox descends from it." },
   suspend: { label: "Suspend point", lifetime: "It is kept until its sandbox's next snapshot." },
   checkpoint: { label: "Checkpoint", lifetime: "It is kept until its sandbox's next snapshot." },
-  step: { label: "Timeline", lifetime: "It is kept while a step of a timeline has it." },
+  step: { label: "Step", lifetime: "It is kept while a step of a timeline has it." },
 };
 
 /** A kind that a later release adds is shown by its name. */

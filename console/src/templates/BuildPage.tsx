@@ -18,7 +18,14 @@ import {
 } from "../ui";
 import styles from "./BuildPage.module.css";
 import { LogLines } from "./LogLines";
-import { BuildBadge, describeDuration, describeSize, newSandboxHref, Tags } from "./labels";
+import {
+  BuildBadge,
+  describeDuration,
+  describeSize,
+  newSandboxHref,
+  Tags,
+  wasCancelled,
+} from "./labels";
 import { useBuildLog } from "./log";
 
 export function BuildPage({ id }: { id: string }) {
@@ -63,7 +70,7 @@ function Actions({ build: { id, template, state } }: { build: models.Build }) {
   const cancel = () =>
     confirm({
       title: "Stop this build?",
-      body: "It fails, and makes no version. The steps that it has finished stay cached for the next build, and the template's present version stays in service.",
+      body: "It makes no version. The steps that it has finished stay cached for the next build, and the template's present version stays in service.",
       submit: "Stop the build",
       run: () => client.builds.cancel(id).then(reload),
     });
@@ -82,10 +89,14 @@ function Actions({ build: { id, template, state } }: { build: models.Build }) {
 
 function Log({ build }: { build: models.Build }) {
   const [{ lines, ended, error }, retry] = useBuildLog(build.id, useInvalidate("build", build.id));
+  const cancelled = wasCancelled(build);
   return (
     <>
       {build.error && (
-        <Notice tone="danger" title="The build failed">
+        <Notice
+          tone={cancelled ? "info" : "danger"}
+          title={cancelled ? "The build was cancelled" : "The build failed"}
+        >
           {/* biome-ignore lint/a11y/noNoninteractiveTabindex: the keyboard must be able to scroll it. */}
           <pre className={styles.error} tabIndex={0}>
             {build.error.message.split("\n").map(escapeControls).join("\n")}

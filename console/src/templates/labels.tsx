@@ -7,7 +7,13 @@ import styles from "./labels.module.css";
 
 const BUILD_TONES: Record<string, Tone> = { building: "info", ready: "success", failed: "danger" };
 
+/** Only the message tells a cancelled build from one that failed, so this decides nothing but words. */
+export function wasCancelled({ error }: models.Build): boolean {
+  return error?.message.startsWith("it was cancelled") ?? false;
+}
+
 export function BuildBadge({ build }: { build: models.Build }) {
+  if (wasCancelled(build)) return <Badge dot>Cancelled</Badge>;
   return (
     <Badge tone={BUILD_TONES[build.state]} dot>
       {capitalize(build.state)}

@@ -1,5 +1,12 @@
 import { defaultRangeExtractor, useVirtualizer } from "@tanstack/react-virtual";
-import { type KeyboardEvent, type ReactNode, useEffect, useId, useRef } from "react";
+import {
+  type KeyboardEvent,
+  type ReactNode,
+  useEffect,
+  useEffectEvent,
+  useId,
+  useRef,
+} from "react";
 import styles from "./ListBox.module.css";
 
 export interface ListBoxProps<T> {
@@ -47,9 +54,12 @@ export function ListBox<T>({
       [...new Set([...defaultRangeExtractor(range), Math.max(current, 0)])].sort((a, b) => a - b),
   });
 
+  // Rows that come or go above the selected one must not pull the user back to it.
+  const selectedKey = selected === undefined ? undefined : itemKey(selected);
+  const reveal = useEffectEvent(() => virtualizer.scrollToIndex(current));
   useEffect(() => {
-    if (current >= 0) virtualizer.scrollToIndex(current);
-  }, [current, virtualizer]);
+    if (selectedKey !== undefined) reveal();
+  }, [selectedKey]);
 
   const rows = virtualizer.getVirtualItems();
   const { startIndex = 0, endIndex = -1 } = virtualizer.range ?? {};
