@@ -1,6 +1,7 @@
 import { randomBytes } from "node:crypto";
 import { mkdir, readFile, writeFile } from "node:fs/promises";
 import type { Page } from "@playwright/test";
+import { apiUrl } from "./environment";
 import { expect, review, test } from "./fixtures";
 import { pick, sh, submit } from "./guest";
 
@@ -272,4 +273,97 @@ test("a paused sandbox's files are read from its disk", async ({ page, client, c
   await entry(page, "caf\ufffd.txt").click();
   await expect(editorOf(page)).toHaveText("unusual");
   await expect(page.getByText("Read-only")).toBeVisible();
+});
+
+test("a dropped folder is uploaded whole, and a download can be cancelled", async ({
+  page,
+  client,
+  shared,
+  unique,
+}) => {
+  const folder = `/tmp/${unique("transfers")}`;
+  await sh(client, shared, `mkdir ${folder}; truncate -s 100G ${folder}/huge`);
+  const local = test.info().outputPath("project");
+  await mkdir(`${local}/src`, { recursive: true });
+  await writeFile(`${local}/a.txt`, "top");
+  await writeFile(`${local}/src/b.txt`, "-nested");
+  await page.goto(filesAt(shared, folder));
+
+  // Only a drag that comes from outside the page can hold a folder.
+  await expect(entry(page, "huge")).toBeVisible();
+  const { x = 0, y = 0 } = (await entry(page, "huge").boundingBox()) ?? {};
+  const devtools = await page.context().newCDPSession(page);
+  const data = { items: [], files: [local], dragOperationsMask: 1 };
+  for (const type of ["dragEnter", "dragOver", "drop"] as const) {
+    await devtools.send("Input.dispatchDragEvent", { type, x, y, data });
+  }
+  await expect(page.getByText("Uploaded 2 files")).toBeVisible();
+  expect(await sh(client, shared, `cd ${folder}/project; cat a.txt src/b.txt`)).toBe("top-nested");
+
+  const saved: string[] = [];
+  page.on("download", (download) => saved.push(download.suggestedFilename()));
+  await pick(page, "Actions for huge", "Download");
+  await expect(page.getByText(/Downloading huge: .* so far/)).toBeVisible();
+  const closed = page.waitForEvent("requestfailed", (request) => request.url().includes("huge"));
+  await page.getByRole("button", { name: "Cancel" }).click();
+  await closed;
+  await expect(page.getByText("Downloading")).toBeHidden();
+  expect(saved).toEqual([]);
+  await client.files.remove(shared.id, folder);
+});
+
+test("a version is copied to a new volume, and deleted", async ({ page, client, unique }) => {
+  const [name, copy] = [unique("data"), unique("copy")];
+  await client.volumes.create({ name });
+  try {
+    await client.volumes.files.write(name, "/old.txt", "old");
+    await client.volumes.versions.create(name, { name: "v1" });
+    await client.volumes.files.write(name, "/new.txt", "new");
+    await page.goto(`volumes/${name}/versions`);
+    await pick(page, "Actions for v1", "Copy to a new volume");
+    await page.getByLabel("Name", { exact: true }).fill(copy);
+    await submit(page, "Create");
+    await expect(page.getByRole("heading", { level: 1 })).toHaveText(copy);
+    await expect(page.getByRole("table").getByRole("link")).toHaveText(["old.txt"]);
+
+    await page.goBack();
+    await pick(page, "Actions for v1", "Delete");
+    await submit(page, "Delete");
+    await expect(page.getByText("No versions yet")).toBeVisible();
+  } finally {
+    await Promise.allSettled([name, copy].map((volume) => client.volumes.delete(volume)));
+  }
+});
+
+test("a bucket that cannot be used is refused with its cause, and the form stays", async ({
+  page,
+  unique,
+}) => {
+  // The address rules refuse the test server's own address, so nothing is sent to it.
+  const bucket = {
+    url: "s3://data/corpus",
+    endpoint: apiUrl,
+    region: "eu-west-1",
+    secret: "S3",
+  };
+  await page.goto("volumes?new=1");
+  await page.getByRole("radio", { name: "Your own bucket" }).check();
+  const fields = {
+    Name: unique("bucket"),
+    Bucket: bucket.url,
+    Endpoint: bucket.endpoint,
+    Region: bucket.region,
+    Secret: bucket.secret,
+  };
+  for (const [name, value] of Object.entries(fields)) {
+    await page.getByRole("textbox", { name, exact: true }).fill(value);
+  }
+  const sent = page.waitForRequest((request) => request.method() === "POST");
+  await page.keyboard.press("Enter");
+  expect((await sent).postDataJSON()).toEqual({
+    name: fields.Name,
+    bucket: { ...bucket, virtual_hosted: false },
+  });
+  await expect(page.getByRole("dialog").getByRole("alert")).toContainText("loopback");
+  await expect(page.getByLabel("Region")).toHaveValue(bucket.region);
 });

@@ -237,6 +237,21 @@ test.describe(() => {
     await submit(page, "Make it public");
     await expect(page.getByRole("link", { name: "8123 Public" })).toBeVisible();
     expect((await client.sandboxes.get(sandbox.id)).public_ports).toEqual([8123]);
+    await pick(page, "Settings of this port", "Make it private");
+    await submit(page, "Make it private");
+    expect((await client.sandboxes.get(sandbox.id)).public_ports ?? []).toEqual([]);
+
+    await pick(page, "Settings of this port", "Send localhost as the host");
+    await expect.poll(async () => (await client.sandboxes.get(sandbox.id)).rewrite_host).toBe(true);
+
+    // The preview gets a new token, and every other one ends.
+    const { token } = await client.sandboxes.portUrl(sandbox.id, 8123);
+    await pick(page, "Settings of this port", "Revoke all tokens");
+    await submit(page, "Revoke");
+    await expect(client.sandboxes.request(sandbox.id, 8123, token, "/")).rejects.toMatchObject({
+      code: "unauthorized",
+    });
+    await expect(preview).toContainText("let parentIs");
   });
 });
 
@@ -320,4 +335,35 @@ test("a link that expires ends the page that is open", async ({ client, shared, 
   await expect(colleague.getByText(/expired/).first()).toBeVisible({
     timeout: test.info().timeout,
   });
+});
+
+test("a suspended sandbox is resized, and a deleted one keeps its history", async ({
+  page,
+  client,
+  create,
+}) => {
+  const sandbox = await create({ history_s: 600 });
+  await sh(client, sandbox, "echo kept-$? | tee notes.txt");
+  await client.sandboxes.suspend(sandbox.id);
+  await page.goto(`sandboxes/${sandbox.id}/settings`);
+  await page.getByRole("button", { name: "Edit the size" }).click();
+  await expect(page.getByRole("dialog")).toContainText("are lost");
+  await page.getByLabel("Memory (MiB)").fill("320");
+  await page.getByRole("button", { name: "Restart", exact: true }).click();
+  await expect(page.getByRole("dialog")).toBeHidden({ timeout: test.info().timeout });
+  expect(await client.sandboxes.get(sandbox.id)).toMatchObject({
+    state: "running",
+    memory_mib: 320,
+  });
+
+  await client.sandboxes.delete(sandbox.id);
+  await expect(page.getByText("can still be read")).toBeVisible();
+  await expect(page.getByRole("button", { name: /^(Edit|Share|Delete)/ })).toHaveCount(0);
+  await tab(page, "Commands").click();
+  await expect(screenOf(page)).toContainText("kept-0");
+  await tab(page, "Files").click();
+  await expect(page.getByRole("link", { name: "notes.txt" })).toBeVisible();
+  await client.sandboxes.update(sandbox.id, { history_s: null });
+  await page.goto(`sandboxes/${sandbox.id}`);
+  await expect(page.getByText("Only its record is left")).toBeVisible();
 });

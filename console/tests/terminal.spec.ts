@@ -192,3 +192,38 @@ test("output goes on from the same byte after the tab was hidden, and after an o
   await print("three", true);
   await expect(screenOf(page)).toHaveText("onetwothree");
 });
+
+test("a command that ignores an interrupt is killed, and a screen reader gets its output", async ({
+  page,
+  client,
+  shared,
+}) => {
+  const { id } = await client.commands.start(shared.id, {
+    command: "trap '' INT; echo ready-$?; sleep 1000",
+  });
+  await page.goto(`sandboxes/${shared.id}/commands/${id}`);
+  await expect(screenOf(page)).toContainText("ready-0");
+  await page.getByRole("button", { name: "Turn on screen reader support" }).press("Enter");
+  await expect(page.getByRole("listitem").filter({ hasText: "ready-0" })).toHaveCount(1);
+
+  await page.getByRole("button", { name: "Interrupt" }).click();
+  await pick(page, "Actions for this command", "Kill");
+  await submit(page, "Kill");
+  await expect(page.getByRole("region", { name: "Command", exact: true })).toContainText(
+    "Signal 9",
+  );
+});
+
+test.describe(() => {
+  test.use({ hasTouch: true, isMobile: true, viewport: { width: 390, height: 844 } });
+
+  test("a phone has buttons for the keys that its keyboard lacks", async ({ page, shared }) => {
+    await page.goto(`sandboxes/${shared.id}/terminal`);
+    await typeLine(page, "(echo waits-$?; exec sleep 1000)");
+    await expect(screenOf(page)).toContainText("waits-0");
+    await page.getByRole("button", { name: "Ctrl-C" }).tap();
+    await expect(screenOf(page)).toContainText("^C");
+    await typeLine(page, "exit");
+    await expect(page.getByText("Ended · Exit 130")).toBeVisible();
+  });
+});
