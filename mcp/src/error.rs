@@ -4,6 +4,11 @@ use std::io;
 
 use coppice_client::{Code, Error};
 
+use crate::text;
+
+/// An error can quote a guest's console at length, which must leave room for the advice.
+const MESSAGE_BYTES: usize = 600;
+
 pub type Result<T, E = ToolError> = std::result::Result<T, E>;
 
 #[derive(Debug, PartialEq, Eq)]
@@ -21,7 +26,8 @@ impl ToolError {
 impl From<Error> for ToolError {
     fn from(error: Error) -> Self {
         let code = error.code().map(|code| format!(" [{}]", code.name())).unwrap_or_default();
-        Self::new(format!("{error}{code}\n{}", advice(&error)))
+        let message = text::cut(&error.to_string(), MESSAGE_BYTES);
+        Self::new(format!("{message}{code}\n{}", advice(&error)))
     }
 }
 
@@ -70,5 +76,20 @@ fn advice(error: &Error) -> &'static str {
              again."
         }
         _ => "Trying again will not help. Tell the user.",
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use coppice_client::api::ErrorBody;
+
+    use super::*;
+
+    #[test]
+    fn a_long_error_is_cut_and_keeps_its_advice() {
+        let body = ErrorBody::new(Code::SandboxFailed.because("x".repeat(16 << 10)), "");
+        let ToolError { message } = Error::Api(body.into()).into();
+        assert!(message.len() < 1 << 10 && message.contains("more bytes] [sandbox_failed]\n"));
+        assert!(message.contains("coppice resume --disk-only"));
     }
 }
