@@ -89,7 +89,7 @@ async fn serve(
 
     let is_page = head.method == Method::GET && host.is_some() && accepts_html(&head.headers);
     if let Some((token, seconds)) = grant.token.as_ref().filter(|_| wants_cookie && is_page) {
-        // The page's scripts could read the token from its address, and cannot from the cookie.
+        // In the page's address, the token would reach its scripts and whatever it links to.
         let (scheme, origin) = match &forwarded {
             Some(address) => (address.scheme, address.to_string()),
             None => (proxy.domain.scheme(), proxy.domain.origin(&port)),

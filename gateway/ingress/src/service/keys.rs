@@ -17,6 +17,7 @@ use super::{
     ids::SandboxRef,
     leader::{Leader, RetryPolicy, call},
     paging::Paging,
+    sign_in::is_secret,
 };
 
 pub struct Keys {
@@ -86,9 +87,9 @@ impl Keys {
 }
 
 fn key_request(id: &str) -> Result<KeyRequest> {
-    if ApiKey::new(id).is_well_formed() {
+    if is_secret(id) {
         return Err(check::invalid(
-            "give the key's id, as the list of keys has it, not its secret",
+            "give the key's id, as the list of keys or of share links has it, not its secret",
         ));
     }
     Ok(KeyRequest { id: id.to_owned() })

@@ -78,6 +78,7 @@ pub use self::{
     paging::Paging,
     ports::{Inbound, Outbound, PortGrant, Tunnel, TunnelEvent},
     routes::Placement,
+    sign_in::is_secret,
     snapshots::E2B_NAME_LABEL,
     streams::ByteStream,
     templates::{BuildLog, build_id},

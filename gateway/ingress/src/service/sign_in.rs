@@ -128,6 +128,12 @@ fn random_code(prefix: &str) -> String {
     format!("{prefix}{}", &digits[..CODE_DIGITS])
 }
 
+/// Whether the text has the form of a key's secret or of a code, and so must stay out of logs.
+pub fn is_secret(text: &str) -> bool {
+    ApiKey::new(text).is_well_formed()
+        || [SIGN_IN_PREFIX, SHARE_PREFIX].iter().any(|prefix| has_form(prefix, text))
+}
+
 fn has_form(prefix: &str, code: &str) -> bool {
     code.strip_prefix(prefix).is_some_and(|digits| {
         digits.len() == CODE_DIGITS && digits.bytes().all(|digit| digit.is_ascii_hexdigit())

@@ -98,6 +98,15 @@ async fn a_share_links_code_is_no_key_and_works_until_its_key_is_revoked() {
 }
 
 #[tokio::test]
+async fn a_code_that_is_sent_in_place_of_a_keys_id_stays_out_of_the_audit_log() {
+    let (harness, code) = (Harness::new().await, format!("shr_{}", "a".repeat(40)));
+    let refused = error_of(harness.request(&format!("DELETE /v1/keys/{code}"))).await;
+    assert_contains(&refused, "400 invalid_request", "share links");
+    let audit_log = std::fs::read_to_string(harness.audit_log()).unwrap();
+    assert!(audit_log.contains("(a secret)") && !audit_log.contains(&code), "{audit_log}");
+}
+
+#[tokio::test]
 async fn a_share_link_always_expires_and_never_manages() {
     let harness = Harness::new().await;
     let expires_unix_ms = Some(Timestamp::now().unix_ms() + 3_600_000);

@@ -19,7 +19,7 @@ use super::{
     revocable::{revocable, revocable_response},
     trace::RequestId,
 };
-use crate::service::{Caller, Trace};
+use crate::service::{Caller, Trace, is_secret};
 
 /// The limit on each text that a record quotes from a request.
 const FIELD_BYTES: usize = 256;
@@ -163,10 +163,10 @@ fn routed_method(request: &Request) -> &Method {
     if request.method() == Method::HEAD { &Method::GET } else { request.method() }
 }
 
-/// Truncates the name, and hides a key's secret, which a user can easily send in place of its id.
+/// Truncates the name, and hides a secret, which a user can easily send in place of a key's id.
 fn redact(name: &str) -> String {
-    let secret = ApiKey::new(name).is_well_formed();
-    if secret { "(a secret)" } else { &name[..name.floor_char_boundary(FIELD_BYTES)] }.into()
+    if is_secret(name) { "(a secret)" } else { &name[..name.floor_char_boundary(FIELD_BYTES)] }
+        .into()
 }
 
 pub fn bearer(headers: &HeaderMap) -> Result<ApiKey> {
