@@ -187,7 +187,11 @@ function PoolDialog({ pool, onClose }: { pool: models.Pool | undefined; onClose:
       )}
       <NumberField
         label="VMs to keep ready"
-        hint="Across all workers."
+        hint={
+          pool
+            ? "Across all workers."
+            : "Across all workers. If this template and size have a pool already, it is resized."
+        }
         // Zero would remove a pool that cannot grow.
         min={draft.max_target ? 0 : 1}
         {...number("target")}

@@ -21,20 +21,14 @@ export function Schedulers({ cluster }: { cluster: models.Cluster }) {
   const [adding, setAdding] = useState(false);
   const confirm = useConfirm();
   const change = useClusterChange();
-  const voters = members.filter(({ voter }) => voter).length;
   // The one scheduler of `coppice dev` has no address at which others could reach it.
   const canChange = !problem && members.some(({ endpoint }) => /:\d+$/.test(endpoint));
 
-  function remove({ name, voter }: models.Member) {
-    const left = voters - (voter ? 1 : 0);
-    const tolerated = Math.floor((left - 1) / 2);
+  function remove({ name }: models.Member) {
+    const others = members.filter((member) => member.voter && member.name !== name);
     confirm({
       title: `Remove ${name}?`,
-      body: `It loses its vote, and can return only with an empty data directory. ${
-        tolerated > 0
-          ? `The ${left} that remain can survive the loss of ${tolerated}.`
-          : "If one more scheduler then fails, the cluster has no leader."
-      }`,
+      body: `It loses its vote, and can return only with an empty data directory. ${resilience(others)}`,
       submit: "Remove",
       run: () => change((client) => client.cluster.members.remove(name)),
     });
@@ -79,6 +73,15 @@ export function Schedulers({ cluster }: { cluster: models.Cluster }) {
       {adding && <AddSchedulerDialog onClose={() => setAdding(false)} />}
     </Card>
   );
+}
+
+/** How many more failures a group of these voters survives. A silent one has failed already. */
+function resilience(voters: readonly models.Member[]): string {
+  const majority = Math.floor(voters.length / 2) + 1;
+  const spare = voters.filter(({ reachable }) => reachable).length - majority;
+  if (spare < 0) return "Too few of the others answer, so the cluster would have no leader.";
+  if (spare === 0) return "If one more scheduler then fails, the cluster has no leader.";
+  return `The cluster can then survive the loss of ${plural(spare, "more scheduler")}.`;
 }
 
 function role({ leader, voter }: models.Member): string {

@@ -42,7 +42,7 @@ export function WorkerPage({ name }: { name: string }) {
       )}
       {(state === "cordoned" || state === "draining") && (
         <Button icon={Play} busy={uncordon.isPending} onClick={() => uncordon.mutate()}>
-          {state === "draining" ? "Stop draining" : "Uncordon"}
+          {state === "draining" ? "Stop and uncordon" : "Uncordon"}
         </Button>
       )}
       {(state === "ready" || state === "cordoned") && (
