@@ -88,6 +88,12 @@ test.describe("without a browser", { tag: "@brief" }, () => {
     ]);
   });
 
+  test("the lines of other files are never shown as one file's", () => {
+    const section = (name: string) => `diff --git a/${name} b/${name}\n@@ -0,0 +1 @@\n+text\n`;
+    expect(parsePatch(section("x") + section("x")).added).toBe(2);
+    expect(parsePatch(section("x") + section("y")).rows).toEqual([]);
+  });
+
   test("the changed part of a line is whole characters", () => {
     expect(splitAtChange("a😀b", "a😁b")).toEqual(["a", "😀", "b"]);
     expect(splitAtChange("aa", "aaa")).toEqual(["aa", "", ""]);

@@ -103,7 +103,7 @@ export function FileDiff({ comparison, entry }: Props) {
               <p className={styles.remark}>
                 {binary
                   ? "This file is binary, or has too many lines to compare."
-                  : "No lines differ now. The file has changed again since the list was made."}
+                  : "There are no lines to show. The path has changed again since the list was made."}
               </p>
             )
           }

@@ -35,13 +35,17 @@ export interface Patch {
 
 const HUNK_HEADER = /^@@ -(\d+)(?:,\d+)? \+(\d+)(?:,\d+)? @@/;
 
+const withoutRows = (binary: boolean): Patch => ({ binary, rows: [], added: 0, removed: 0 });
+
 /**
  * Every line of a file has a mark before it in a hunk, so a guest's text is never taken for a
  * header. A file that became a symlink, or the reverse, has two sections, which are joined.
+ * One that has become a directory has the sections of other files, and so gets no rows.
  */
 export function parsePatch(source: string): Patch {
-  const patch: Patch = { binary: false, rows: [], added: 0, removed: 0 };
+  const patch = withoutRows(false);
   let [before, after, inHunk] = [1, 1, false];
+  let section: string | undefined;
   for (const line of source.split("\n")) {
     const [mark, text] = [line[0], line.slice(1)];
     const header = mark === "@" ? HUNK_HEADER.exec(line) : null;
@@ -50,9 +54,11 @@ export function parsePatch(source: string): Patch {
       if (lines > 0) patch.rows.push({ kind: "gap", lines });
       [before, after, inHunk] = [Number(header[1]), Number(header[2]), true];
     } else if (line.startsWith("diff --git ")) {
+      section ??= line;
+      if (line !== section) return withoutRows(false);
       [before, inHunk] = [1, false];
     } else if (!inHunk) {
-      if (line === "GIT binary patch") return { binary: true, rows: [], added: 0, removed: 0 };
+      if (line === "GIT binary patch") return withoutRows(true);
     } else if (mark === " ") {
       patch.rows.push({ kind: "context", text, before: before++, after: after++ });
     } else if (mark === "-") {
