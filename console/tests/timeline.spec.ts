@@ -190,6 +190,43 @@ test("an undo takes back only the steps that it listed, and can be reversed", as
   await expect(reader.getByText("There is no such step")).toBeVisible();
 });
 
+test("a long command is said to be cut, and volumes are said not to go back", async ({
+  page,
+  client,
+  create,
+  unique,
+}) => {
+  const volume = await client.volumes.create({ name: unique("data") });
+  const sandbox = await create({ timeline: 10, volumes: [{ volume: volume.id, path: "/data" }] });
+  try {
+    await run(client, sandbox, "true");
+    await run(client, sandbox, `echo kept > /data/file # ${"é".repeat(600)}`);
+    const [, long] = await savedSteps(client, sandbox);
+    const cut = page.getByText("A command is cut here");
+    await page.goto(`sandboxes/${sandbox.id}/lineage?node=${long?.snapshot}`);
+    await expect(cut).toContainText("120 B");
+    await page.getByRole("link", { name: "Open" }).click();
+    await expect(cut).toContainText("KiB");
+    await options(page, "Steps").first().click();
+    await expect(cut).toBeHidden();
+
+    const dialog = page.getByRole("dialog");
+    await page.getByRole("button", { name: "Undo to here" }).click();
+    await expect(dialog).toContainText("what was changed in /data stays changed");
+    await review(page, "timeline-undo-volume");
+    await dialog.getByRole("button", { name: "Undo" }).click();
+    await expect(dialog).toBeHidden();
+    expect(await (await client.files.read(sandbox.id, "/data/file")).text()).toBe("kept\n");
+    await options(page, "Steps").last().click();
+    await review(page, "timeline-cut");
+    await page.getByRole("button", { name: "Reverse the undo" }).click();
+    await expect(dialog).toContainText("what was changed in /data stays changed");
+  } finally {
+    await client.sandboxes.delete(sandbox.id);
+    await client.volumes.delete(volume.id);
+  }
+});
+
 test("a diff says what happened to every kind of path, and keeps a guest's names as text", async ({
   page,
   client,

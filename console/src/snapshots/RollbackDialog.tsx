@@ -4,6 +4,7 @@ import { useState } from "react";
 import { useClient } from "../api";
 import { displayName } from "../format";
 import { Checkbox, FormDialog, toast } from "../ui";
+import { VolumesNotice } from "./VolumesNotice";
 
 const SAFETY_DAYS = 7;
 const SAFETY_SNAPSHOT = { labels: { saved: "before-rollback" }, ttl_s: SAFETY_DAYS * 86400 };
@@ -52,6 +53,7 @@ export function RollbackDialog({ sandbox, snapshot, target, onClose }: Props) {
         <strong>{name}</strong> returns to {target}. Its present files, memory and processes are
         replaced, and its running commands end.
       </p>
+      <VolumesNotice sandbox={sandbox} />
       <Checkbox
         label="Take a snapshot of the present first"
         hint={

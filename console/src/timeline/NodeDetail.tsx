@@ -34,7 +34,7 @@ export function NodeDetail({ node, sandboxes }: { node: Node; sandboxes: readonl
           {node.state && <StateBadge state={node.state} />}
           {node.step && <EndBadge step={node.step} />}
         </Row>
-        {node.step && <StepCommand step={node.step} />}
+        {node.step && <StepCommand step={node.step} source="lineage" />}
         {node.kind && !node.step && <Muted>{describeKind(node.kind).lifetime}</Muted>}
       </Stack>
       <Facts

@@ -73,7 +73,7 @@ export function StepDetail({ sandbox, steps, step }: Props) {
           </Row>
           <StepActions key={step.number} sandbox={sandbox} steps={steps} step={step} />
         </Row>
-        <StepCommand step={step} />
+        <StepCommand step={step} source="timeline" />
       </header>
       <div className={styles.columns} data-only={only ?? undefined}>
         <div className={styles.output}>

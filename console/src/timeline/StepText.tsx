@@ -2,11 +2,15 @@
 
 import type { models } from "@coppice/sdk";
 import { escapeControls } from "../diff/escape";
-import { formatNumber } from "../format";
+import { formatBytes, formatNumber } from "../format";
 import { outcome } from "../sandbox/commands/command";
-import { Badge } from "../ui";
+import { Badge, Muted } from "../ui";
 import type { Marker } from "./Rail";
 import styles from "./StepText.module.css";
+
+/** The API cuts a command at the last whole character within this many bytes, and does not say so. */
+const CUT_AT = { timeline: 1024, lineage: 120 };
+const MAX_CHARACTER_BYTES = 4;
 
 export function hasFailed(step: models.Step): boolean {
   return outcome(step).tone === "danger";
@@ -35,13 +39,18 @@ export function StepTitle({ step }: { step: models.Step }) {
   );
 }
 
-/** A step's whole command, with its line breaks. */
-export function StepCommand({ step }: { step: models.Step }) {
+/** A step's command, with its line breaks. `source` is the route that the step was read from. */
+export function StepCommand({ step, source }: { step: models.Step; source: keyof typeof CUT_AT }) {
+  const limit = CUT_AT[source];
+  const mayBeCut = new TextEncoder().encode(step.text).length > limit - MAX_CHARACTER_BYTES;
   return (
-    // biome-ignore lint/a11y/noNoninteractiveTabindex: the keyboard must be able to scroll it.
-    <pre className={styles.command} tabIndex={0}>
-      {step.text.trim().split("\n").map(escapeControls).join("\n")}
-    </pre>
+    <>
+      {/* biome-ignore lint/a11y/noNoninteractiveTabindex: the keyboard must be able to scroll it. */}
+      <pre className={styles.command} tabIndex={0}>
+        {step.text.trim().split("\n").map(escapeControls).join("\n")}
+      </pre>
+      {mayBeCut && <Muted>A command is cut here after {formatBytes(limit)}.</Muted>}
+    </>
   );
 }
 

@@ -3,6 +3,7 @@ import { useQueryClient } from "@tanstack/react-query";
 import { useState } from "react";
 import { useClient } from "../api";
 import { displayName, plural } from "../format";
+import { VolumesNotice } from "../snapshots/VolumesNotice";
 import { FormDialog, toast } from "../ui";
 import { LatestSteps } from "./StepText";
 import { stepsFrom, timelineQuery } from "./steps";
@@ -63,6 +64,7 @@ export function UndoDialog({ sandbox, steps, first, onClose }: Props) {
         changed since then is taken back too.
       </p>
       <LatestSteps steps={shown} max={6} />
+      <VolumesNotice sandbox={sandbox} />
       <p>
         The present is saved first, so you can reverse this from the last undone step. What a
         command did outside the sandbox, such as a <code>git push</code>, stays done.
