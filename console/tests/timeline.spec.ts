@@ -207,6 +207,7 @@ test("a long command is said to be cut, and volumes are said not to go back", as
     await expect(cut).toContainText("120 B");
     await page.getByRole("link", { name: "Open" }).click();
     await expect(cut).toContainText("KiB");
+    await expect(page.getByText("Volumes are not compared.")).toBeVisible();
     await options(page, "Steps").first().click();
     await expect(cut).toBeHidden();
 

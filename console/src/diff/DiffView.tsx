@@ -143,7 +143,7 @@ export function DiffView({ actions, ...comparison }: Comparison & { actions?: Re
         <Loading label="Comparing the disks…" />
       ) : entries.length === 0 ? (
         <Empty icon={FileCheck} title="No files changed">
-          {isFiltered && "Some may have changed outside the filter."}
+          {isFiltered ? "Some may have changed outside the filter." : "Volumes are not compared."}
         </Empty>
       ) : (
         <div className={styles.body}>
