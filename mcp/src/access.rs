@@ -17,7 +17,7 @@ use std::sync::Arc;
 
 use coppice_client::{
     Client, Code, Error,
-    api::{BranchSandbox, Key, Map, OnTtl, Sandbox, SandboxFilter, SandboxState},
+    api::{BranchSandbox, Key, Map, OnBranch, OnTtl, Sandbox, SandboxFilter, SandboxState},
 };
 use futures::future::join_all;
 
@@ -134,6 +134,13 @@ impl Access {
         count: u32,
         purpose: &str,
     ) -> Result<Vec<Sandbox>> {
+        // A branch's copy of a volume outlives the branch, and has no timer.
+        if source.volumes.iter().any(|mount| mount.on_branch == OnBranch::Copy) {
+            return Err(ToolError::new(
+                "Each branch of this sandbox would copy a volume, which only the user may do. Work \
+                 in the sandbox itself, or ask the user to branch it and share the branch.",
+            ));
+        }
         let mut request = BranchSandbox::default().count(count);
         (request.snapshot, request.labels) = (snapshot, self.labels(purpose));
         let branch = |timers: Timers| {
@@ -207,6 +214,8 @@ impl Access {
 impl Timers {
     /// If `error` says that a time is over the tenant's maximum, leaves that time out and returns
     /// true. The sandbox then gets at most the maximum, which a limited key has no way to read.
+    ///
+    /// This reads the scheduler's message, so `tests/mcp/test_limits.py` holds that to its wording.
     fn yield_to_maximum(&mut self, error: &Error) -> bool {
         let message = error.to_string();
         let time = match message.split(' ').next() {
@@ -222,9 +231,9 @@ impl Timers {
 
 /// Variables count by name only, so that the digest says nothing of their values.
 fn owner(key_id: &str, settings: &Settings) -> String {
-    let Settings { new_sandbox: new, shared_sandboxes, .. } = settings;
+    let Settings { new_sandbox: new, templates, shared_sandboxes: shared, .. } = settings;
     let variables = Vec::from_iter(new.env.keys());
-    let grants = (key_id, &new.network, &new.volumes, &new.labels, variables, shared_sandboxes);
+    let grants = (key_id, &new.network, &new.volumes, &new.labels, variables, templates, shared);
     let json = serde_json::to_vec(&grants).expect("these types serialise");
     blake3::hash(&json).to_hex()[..16].to_owned()
 }
@@ -250,6 +259,8 @@ mod tests {
         }
         let sharing = Settings { shared_sandboxes: vec!["web".into()], ..Settings::default() };
         assert_ne!(owner("key", &sharing), plain);
+        let one_template = Settings { templates: vec!["base".into()], ..Settings::default() };
+        assert_ne!(owner("key", &one_template), plain);
         assert_ne!(owner("other", &Settings::default()), plain);
 
         let resized = Settings { new_sandbox: new().vcpus(4), ttl_s: 5, ..Settings::default() };

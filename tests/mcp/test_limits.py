@@ -85,6 +85,15 @@ def test_what_a_model_forgets_expires(user: User) -> None:
     assert state(original) == "running"
 
 
+def test_a_model_makes_no_copy_of_a_volume(user: User) -> None:
+    volume = user.api("POST", "/volumes", name=f"mcp-{os.urandom(4).hex()}")["id"]
+    box = user.sandbox(volumes=[{"volume": volume, "path": "/v", "on_branch": "copy"}])
+    model = user.stdio(f"--sandbox={box}", key=os.environ["COPPICE_API_KEY"])
+    assert "would copy a volume" in model.error("branch_sandbox", sandbox=box)
+    user.api("DELETE", f"/sandboxes/{box}")
+    user.api("DELETE", f"/volumes/{volume}")
+
+
 def test_a_suspended_sandbox_wakes_with_its_files(user: User) -> None:
     model = user.stdio()
     box = model.create()
@@ -113,6 +122,7 @@ def test_a_mistake_in_the_setup_stops_the_server_at_once() -> None:
     for flags, variables, message in [
         (["--ttl=never"], {}, "whole seconds"),
         (["--retain=0"], {}, "at least a second"),
+        (["--volume=a:/a:copy"], {}, "never expire"),
         (["--disable-tool=rm"], {}, "delete_sandbox"),
         (["--sandbox=absent"], {}, "absent"),
         ([], {"COPPICE_API_KEY": "wrong"}, "key"),

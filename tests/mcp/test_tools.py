@@ -133,6 +133,8 @@ def test_steps_can_be_compared_branched_and_undone(user: User) -> None:
     assert diff(sandbox=left, against=right) == "No files differ."
     model.run(left, "echo 2 >/w/a")
     assert diff(sandbox=left, against=right) == "modified  /w/a\n"
+    model.run(left, r"printf '\xe9\n' >/w/a")
+    assert "not UTF-8" in diff(sandbox=left, patch=True)
     assert "the original" in model.call("list_sandboxes")
     assert "list_steps" in model.error("diff", sandbox=box, step=99)
 

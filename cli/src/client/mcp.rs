@@ -4,7 +4,7 @@ use anyhow::Result;
 use clap::{Args, builder::PossibleValuesParser};
 use coppice_client::{
     Client,
-    api::{CreateSandbox, VolumeMount},
+    api::{CreateSandbox, OnBranch, VolumeMount},
 };
 use coppice_mcp::Settings;
 
@@ -42,8 +42,8 @@ pub struct Mcp {
     labels: Labels,
     #[command(flatten)]
     env: Env,
-    /// Mount a volume in each new sandbox, as `create` does; may be repeated
-    #[arg(short, long, value_name = "NAME:PATH[:ro][:copy]", value_parser = volume::mount)]
+    /// Mount a volume in each new sandbox; may be repeated
+    #[arg(short, long, value_name = "NAME:PATH[:ro]", value_parser = shared_mount)]
     volume: Vec<VolumeMount>,
     #[command(flatten)]
     policy: Policy,
@@ -70,4 +70,14 @@ impl Mcp {
         };
         coppice_mcp::serve_stdio(client.clone(), settings).await
     }
+}
+
+fn shared_mount(text: &str) -> Result<VolumeMount, String> {
+    let mount = volume::mount(text)?;
+    if mount.on_branch == Some(OnBranch::Copy) {
+        return Err(
+            "a model cannot have :copy, since its branches' copies would never expire".into()
+        );
+    }
+    Ok(mount)
 }

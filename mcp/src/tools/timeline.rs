@@ -194,5 +194,9 @@ async fn patch(access: &Access, to: Source, options: &DiffOptions) -> Result<Str
     patch.take(CONTENT_BYTES as u64 + 1).read_to_end(&mut bytes).await?;
     let patch = String::from_utf8_lossy(&bytes);
     let if_cut = "Do not apply this part. Narrow it with path, or use read_file for a large file.";
-    Ok(text::list(patch.split_terminator('\n').map(Into::into), false, if_cut))
+    let mut reply = text::list(patch.split_terminator('\n').map(Into::into), false, if_cut);
+    if bytes.len() <= CONTENT_BYTES && str::from_utf8(&bytes).is_err() {
+        reply += "[Bytes that are not UTF-8 were replaced, so do not apply this patch.]";
+    }
+    Ok(reply)
 }
