@@ -129,13 +129,15 @@ export class RetryPolicy {
       this.#isRepeatable = false;
       return 0;
     }
+    // A command that is slow to read has taken none of this input.
+    const isInputFull = this.#operation === "write_stdin" && error instanceof LimitExceededError;
     if (this.#isRepeatable && isOutcomeUnknown(error)) {
       this.#unresolved = error;
       const { generation } = this.#options;
       if (generation !== undefined) this.#headers["coppice-generation"] = String(generation);
       // A long job, such as a drain or a template's first build, is still under way.
       if (this.#method === "POST" && !isCommand && isHeadersTimeout(error)) this.#backoff.reset();
-    } else if (!hadNoEffect(error)) {
+    } else if (!hadNoEffect(error) && !isInputFull) {
       throw error;
     } else if (error instanceof ConnectError && !hasClientBeenAnswered && !this.#unresolved) {
       // The URL is more likely to be wrong than the gateway is to be restarting.

@@ -174,7 +174,7 @@ test("input that waited behind a failed write is not sent", async (t) => {
     t,
     json(RECORD),
     json({ id: "cm1" }),
-    failure(429, "limit_exceeded"),
+    failure(409, "conflict"),
     noContent,
   );
   const command = await (await Sandbox.get(ID, { client })).command("cm1");

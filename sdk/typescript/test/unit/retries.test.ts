@@ -172,6 +172,16 @@ test("a guest that has no room for keys gets a command without one, once", async
   ]);
 });
 
+test("input waits for a command that is slow to read it", async (t) => {
+  const full = failure(429, "limit_exceeded");
+  const { client, requests } = await fakeGateway(t, noContent, full, noContent);
+  await client.commands.writeStdin(ID, "cm1", `${"a".repeat(1 << 20)}end`);
+  assert.deepEqual(
+    requests.map(({ body }) => body.length),
+    [1 << 20, 3, 3],
+  );
+});
+
 test("a stream is uploaded once, and an opener once for each attempt", async (t) => {
   async function* content() {
     yield* ["a", "b"];
