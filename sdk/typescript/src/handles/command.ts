@@ -1,5 +1,5 @@
 import type { CommandEvents, StartCommand } from "../api/commands.ts";
-import { CoppiceError, HistoryChangedError } from "../errors.ts";
+import { HistoryChangedError } from "../errors.ts";
 import type * as models from "../generated/models.ts";
 import type { StreamOptions } from "../http/event-stream.ts";
 import type { CallOptions } from "../http/transport.ts";
@@ -136,11 +136,23 @@ export async function runCommand(
     kill,
   ).catch((error) => refreshIfStale(sandbox, error));
   const unregister = onInterrupt(() => kill(events));
+  let hasCallbackFailed = false;
+  const observed = (callback: typeof onStdout) =>
+    callback &&
+    (async (text: string) => {
+      try {
+        await callback(text);
+      } catch (error) {
+        hasCallbackFailed = true;
+        throw error;
+      }
+    });
   try {
-    return await gatherResult(events, options);
+    const callbacks = { onStdout: observed(onStdout), onStderr: observed(onStderr) };
+    return await gatherResult(events, { maxOutputBytes, check, ...callbacks });
   } catch (error) {
-    // After any of the SDK's own errors, the command has ended or cannot be reached.
-    if (!(error instanceof CoppiceError)) await kill(events).catch(warnOfLeak);
+    // After any other error, the command has ended or cannot be reached.
+    if (hasCallbackFailed || start.signal?.aborted) await kill(events).catch(warnOfLeak);
     throw error;
   } finally {
     unregister();

@@ -188,6 +188,18 @@ test("an abort, or a callback that throws, kills the command", async (t) => {
   );
 });
 
+test("a callback or an abort kills the command, even with an error of the SDK", async (t) => {
+  const running = events(START + sse("stdout", 1, { text: "up" }), "stay");
+  const answers = [json(RECORD), running, noContent, running, noContent];
+  const { client, lines } = await fakeGateway(t, ...answers);
+  const box = await Sandbox.get(ID, { client });
+  const [error, abort] = [new TransportError("from another call"), new AbortController()];
+  await assert.rejects(box.run("a", { onStdout: () => Promise.reject(error) }), error);
+  const onStdout = () => abort.abort(error);
+  await assert.rejects(box.run("b", { signal: abort.signal, onStdout }), error);
+  assert.equal(lines().filter((line) => line.endsWith("/cm1/signal")).length, 2);
+});
+
 test("long output keeps its start and its end, in bounded memory", () => {
   const random = seededRandom(3);
   for (let round = 0; round < 300; round++) {
