@@ -7,21 +7,24 @@ import { parseDockerignore } from "./dockerignore.ts";
 import { streamFile } from "./local-files.ts";
 import { packTar } from "./tar-pack.ts";
 
+const DOCKERFILES = ["Dockerfile", "Containerfile", "dockerfile"];
+
 /** The tar goes to a temporary file, so that what is uploaded is exactly what its name is a digest of. */
 export async function packBuildContext(
   directory: string,
   given: string | undefined,
 ): Promise<BuildContext> {
-  const dockerfile =
-    given ?? (await readFirst(directory, ["Dockerfile", "Containerfile", "dockerfile"]));
+  const found = given === undefined ? await readFirst(directory, DOCKERFILES) : undefined;
+  const dockerfile = given ?? found?.text;
   if (dockerfile === undefined) throw new ConfigError(`${directory} has no Dockerfile`);
-  const ignored = await readFirst(directory, ["Dockerfile.dockerignore", ".dockerignore"]);
+  const besideDockerfile = found ? [`${found.name}.dockerignore`] : [];
+  const ignored = await readFirst(directory, [...besideDockerfile, ".dockerignore"]);
 
   const scratch = await mkdtemp(join(tmpdir(), "coppice-"));
   const tar = join(scratch, "context.tar");
   const remove = () => rm(scratch, { recursive: true, force: true });
   try {
-    await writeFile(tar, packTar(directory, parseDockerignore(ignored ?? "")));
+    await writeFile(tar, packTar(directory, parseDockerignore(ignored?.text ?? "")));
     const digest = (await import("node:crypto")).createHash("sha256");
     for await (const chunk of streamFile(tar)) digest.update(chunk);
     return {
@@ -36,10 +39,10 @@ export async function packBuildContext(
   }
 }
 
-async function readFirst(directory: string, names: string[]): Promise<string | undefined> {
+async function readFirst(directory: string, names: string[]) {
   for (const name of names) {
     try {
-      return await readFile(join(directory, name), "utf8");
+      return { name, text: await readFile(join(directory, name), "utf8") };
     } catch (error) {
       if ((error as NodeJS.ErrnoException).code !== "ENOENT") throw error;
     }

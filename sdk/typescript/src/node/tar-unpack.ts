@@ -5,7 +5,7 @@
  * be a real directory, a directory is never replaced, and a file is always created anew.
  */
 
-import { chmod, link, lstat, mkdir, rm, symlink, writeFile } from "node:fs/promises";
+import { chmod, link, lstat, mkdir, rename, rm, symlink, writeFile } from "node:fs/promises";
 import { ProtocolError } from "../errors.ts";
 import { type Chunks, quote } from "../http/bytes.ts";
 import { ByteReader } from "./byte-reader.ts";
@@ -35,12 +35,11 @@ export async function unpackTar(directory: string, tar: Chunks): Promise<void> {
     const mode = entry.mode & 0o777;
     const isFile = entry.type === EntryType.file;
     if (entry.type === EntryType.directory) {
-      if (path && (await makeDirectory(path))) newDirectories.push([path, mode]);
+      if (path && (await makeDirectory(path, mode))) newDirectories.push([path, mode]);
     } else if (!path) {
       throw refusal(entry.name, "it would replace the target");
     } else if (isFile) {
-      await rm(path, { force: true });
-      await writeFile(path, reader.stream(entry.size), { flag: "wx", mode });
+      await replaceFile(path, reader.stream(entry.size), mode);
     } else if (entry.type === EntryType.symlink) {
       await rm(path, { force: true });
       await symlink(rawBytes(entry.link), path);
@@ -91,13 +90,26 @@ async function locate(root: string, name: string): Promise<Buffer | undefined> {
   return steps.length > 0 ? pathTo(steps.length) : undefined;
 }
 
-/** Says whether the directory is new. */
-async function makeDirectory(path: Buffer): Promise<boolean> {
+/** What was at the path stays until all of the content has arrived. A rename follows no symlink. */
+async function replaceFile(path: Buffer, content: Chunks, mode: number): Promise<void> {
+  const directory = path.subarray(0, path.lastIndexOf("/") + 1);
+  const partial = Buffer.concat([directory, Buffer.from(`.coppice-${crypto.randomUUID()}`)]);
+  try {
+    await writeFile(partial, content, { flag: "wx", mode });
+    await rename(partial, path);
+  } catch (error) {
+    await rm(partial, { force: true });
+    throw error;
+  }
+}
+
+/** Says whether the directory is new. A private one is private from the start. */
+async function makeDirectory(path: Buffer, mode = 0o755): Promise<boolean> {
   const existing = await lstat(path).catch(() => undefined);
   if (existing && !existing.isDirectory()) {
     throw refusal(path.toString("latin1"), "it is a link or a file, where a directory is needed");
   }
-  if (!existing) await mkdir(path, 0o755);
+  if (!existing) await mkdir(path, (mode & 0o755) | 0o700);
   return !existing;
 }
 

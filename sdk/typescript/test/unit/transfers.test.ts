@@ -7,6 +7,7 @@ import { test } from "node:test";
 import { setFlagsFromString } from "node:v8";
 import { runInNewContext } from "node:vm";
 import { collect } from "../../src/http/bytes.ts";
+import { packBuildContext } from "../../src/node/build-context.ts";
 import { parseDockerignore } from "../../src/node/dockerignore.ts";
 import { ProtocolError, Sandbox, TransportError } from "../../src/node/index.ts";
 import { decodeHeader, EntryType, encodeHeader, padding } from "../../src/node/tar-header.ts";
@@ -81,6 +82,34 @@ test("an archive changes nothing outside its target", async (t) => {
   assert.deepEqual(fs.readdirSync(`${dir}/ok`), ["a"]);
   assert.equal(fs.lstatSync(`${dir}/ok/a`).mode & 0o7700, 0o700);
   assert.equal(fs.readFileSync(`${dir}/victim`, "utf8"), "safe");
+});
+
+test("an archive that breaks off spoils no file, and exposes no private directory", async (t) => {
+  const dir = temporaryDirectory(t);
+  shell("mkdir -p from/a to; chmod 700 from/a; seq 9999 > from/b; echo mine > to/b", dir);
+  const tar = await collect(packTar(`${dir}/from`));
+  const broken = Readable.from([tar.subarray(0, 4096)]);
+  await assert.rejects(unpackTar(`${dir}/to`, broken), ProtocolError);
+  assert.deepEqual(fs.readdirSync(`${dir}/to`), ["a", "b"]);
+  assert.equal(fs.readFileSync(`${dir}/to/b`, "utf8"), "mine\n");
+  await unpackTar(`${dir}/to`, Readable.from([tar]));
+  assert.equal(fs.statSync(`${dir}/to/a`).mode & 0o777, 0o700);
+  shell("diff -r from to", dir);
+});
+
+test("a build reads the ignore file of the Dockerfile that it builds", async (t) => {
+  const dir = temporaryDirectory(t);
+  const sent = async (dockerfile?: string) => {
+    const context = await packBuildContext(dir, dockerfile);
+    const tar = await collect(context.open()).finally(context.remove);
+    return String(shell("tar -t | grep -x '[abc]' | xargs", dir, tar));
+  };
+  shell("touch a b c Containerfile; echo a > .dockerignore; echo b > Dockerfile.dockerignore", dir);
+  assert.deepEqual([await sent(), await sent("FROM x")], ["b c\n", "b c\n"]);
+  shell("echo c > Containerfile.dockerignore", dir);
+  assert.equal(await sent(), "a b\n");
+  shell("touch Dockerfile", dir);
+  assert.equal(await sent(), "a c\n");
 });
 
 test("random archives stay inside their target too", async (t) => {
