@@ -1,4 +1,5 @@
 import { readFile } from "node:fs/promises";
+import { OutputDecoder } from "../src/sandbox/output/decoder";
 import { expect, review, test } from "./fixtures";
 import { pick, screenOf, sh, submit, typeLine } from "./guest";
 
@@ -226,4 +227,15 @@ test.describe(() => {
     await typeLine(page, "exit");
     await expect(page.getByText("Ended · Exit 130")).toBeVisible();
   });
+});
+
+test("endless accents cannot grow one cell, however they are split", () => {
+  const bytes = Buffer.from(`e${"\u0301".repeat(1000)} cafe\u0301 \u{1f469}\u200d\u{1f4bb}`);
+  for (const size of [1, 7, bytes.length]) {
+    const decoder = new OutputDecoder();
+    let text = "";
+    for (let at = 0; at < bytes.length; at += size)
+      text += decoder.decode(bytes.subarray(at, at + size));
+    expect(text).toBe(`e${"\u0301".repeat(16)} cafe\u0301 \u{1f469}\u200d\u{1f4bb}`);
+  }
 });

@@ -9,6 +9,7 @@ import "@xterm/xterm/css/xterm.css";
 import { formatBytes } from "../../format";
 import { resolveColor } from "../../ui";
 import { Backlog } from "./backlog";
+import { OutputDecoder } from "./decoder";
 import { openWithoutInlineStyles } from "./inline-styles";
 
 const SCROLLBACK_LINES = 10_000;
@@ -69,6 +70,7 @@ export interface EmulatorInput {
 export class Emulator {
   readonly #terminal: Terminal;
   readonly #backlog = new Backlog();
+  readonly #decoder = new OutputDecoder();
   readonly #observer: ResizeObserver;
   #input: EmulatorInput | undefined;
   #drawing: "replayed" | "live" | undefined;
@@ -165,7 +167,7 @@ export class Emulator {
     this.#drawing = chunk && (chunk.replayed ? "replayed" : "live");
     if (!chunk) return;
     if (chunk.dropped > 0) this.#terminal.write(skipMarker(chunk.dropped));
-    this.#terminal.write(chunk.data, () => this.#drawNext());
+    this.#terminal.write(this.#decoder.decode(chunk.data), () => this.#drawNext());
   }
 
   /** Returns false for a key that is the browser's to handle. */

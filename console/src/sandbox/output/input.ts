@@ -1,6 +1,10 @@
 import type { Client, models } from "@coppice/sdk";
 import type { EmulatorInput } from "./emulator";
 
+/** A terminal's answers start with this byte. */
+const ESC = 0x1b;
+const MAX_WAITING_ANSWERS = 1024;
+
 /**
  * Sends a terminal's keys and sizes to its command. Requests could overtake one another, so only one
  * is in flight at a time, and what is typed meanwhile goes together in the next.
@@ -24,6 +28,8 @@ export class TerminalInput implements EmulatorInput {
   }
 
   onData(bytes: Uint8Array): void {
+    // A guest can ask the terminal questions without end, and never read the answers.
+    if (this.#typed.length >= MAX_WAITING_ANSWERS && bytes[0] === ESC) return;
     this.#typed.push(bytes);
     void this.#send();
   }
