@@ -257,12 +257,17 @@ test("a dropped file is uploaded, and its edits outlive its removal", async ({
   await entry(page, "a.txt").click();
   await append(page, " and edited");
 
-  await client.files.remove(shared.id, `${folder}/a.txt`);
-  await page.getByRole("button", { name: "Refresh" }).click();
+  // The edits follow their folder, and can still be reached once the file has gone.
+  await page.getByRole("navigation", { name: "Path" }).getByRole("link").last().click();
+  await pick(page, "Actions for this folder", "Rename or move");
+  await page.getByLabel("New path").fill(`${folder}-moved`);
+  await submit(page, "Move");
+  await client.files.remove(shared.id, `${folder}-moved/a.txt`);
+  await page.getByRole("link", { name: `${folder}-moved/a.txt` }).click();
   await page.getByRole("button", { name: "Save" }).click();
   await expect(page.getByRole("dialog")).toContainText("Something else removed it");
   await submit(page, "Overwrite");
-  expect(await sh(client, shared, `cat ${folder}/a.txt`)).toBe("dropped and edited");
+  expect(await sh(client, shared, `cat ${folder}-moved/a.txt`)).toBe("dropped and edited");
 });
 
 test("a paused sandbox's files are read from its disk", async ({ page, client, create }) => {

@@ -25,7 +25,7 @@ import {
 } from "../ui";
 import { useStore } from "../ui/store";
 import { type FileActions, PathDialog, useFileActions } from "./actions";
-import { useDraft } from "./drafts";
+import { useDraft, useDraftPaths } from "./drafts";
 import styles from "./Files.module.css";
 import { FileView } from "./FileView";
 import { FolderView } from "./FolderView";
@@ -54,8 +54,9 @@ export function FileBrowser({ source }: { source: FileSource }) {
     queryKey: [...files.queryKey, "stat", at],
     queryFn: ({ signal }) => files.reader.stat(source.id, locate(source, at), { signal }),
   });
-  const entry = stat.data && { ...stat.data, path: normalize(stat.data.path) };
-  const isEdited = !!useDraft(source, entry?.path ?? "");
+  const found = stat.data && { ...stat.data, path: normalize(stat.data.path) };
+  const draft = useDraft(source, found?.path ?? at.path);
+  const entry = found ?? (draft && { ...draft.entry, path: at.path });
 
   return (
     <Stack gap={12}>
@@ -65,6 +66,7 @@ export function FileBrowser({ source }: { source: FileSource }) {
         </Notice>
       )}
       <Transfers />
+      <OtherDrafts source={source} open={entry?.path} />
       <Card flush>
         <div className={styles.toolbar}>
           <Breadcrumbs path={entry?.path ?? at.path} />
@@ -79,7 +81,7 @@ export function FileBrowser({ source }: { source: FileSource }) {
             {entry && <EntryButtons files={files} entry={entry} actions={actions} />}
           </Row>
         </div>
-        <QueryView query={{ ...stat, data: entry, error: isEdited ? null : stat.error }}>
+        <QueryView query={{ ...stat, data: entry, error: draft ? null : stat.error }}>
           {(entry) =>
             isFolder(entry) ? (
               <FolderView files={files} folder={entry} actions={actions} />
@@ -212,6 +214,21 @@ function EntryButtons({
         ]}
       />
     </>
+  );
+}
+
+/** Links to the edited files, since one that has been removed is in no folder. */
+function OtherDrafts({ source, open }: { source: FileSource; open: string | undefined }) {
+  const paths = useDraftPaths(source).filter((path) => path !== open);
+  if (paths.length === 0) return null;
+  return (
+    <Notice tone="warning" title="These files have edits that are not saved">
+      {paths.map((path) => (
+        <p key={path}>
+          <Link href={hrefOf({ path })}>{escapeControls(path)}</Link>
+        </p>
+      ))}
+    </Notice>
   );
 }
 

@@ -128,7 +128,11 @@ function TextFile({
     await queries.cancelQueries({ queryKey: contentKey(props) });
     queries.setQueryData(contentKey(props), wholeText(text));
     // What was typed during the request is still to be saved.
-    updateDraft(source, entry.path, (latest) => ({ base: text, text: latest?.text ?? text }));
+    updateDraft(source, entry.path, (latest) => ({
+      base: text,
+      text: latest?.text ?? text,
+      entry,
+    }));
     toast("Saved");
     void queries.invalidateQueries({ queryKey: [...files.queryKey, "stat"] });
   }
@@ -195,6 +199,7 @@ function TextFile({
           readOnly={!editable}
           onChange={(text) =>
             updateDraft(source, entry.path, (latest) => ({
+              entry,
               base: latest?.base ?? content.text,
               text,
             }))

@@ -5,7 +5,7 @@ import { useLocation } from "wouter";
 import { useAction, useInvalidate } from "../api";
 import { escapeControls } from "../diff/escape";
 import { Field, FormDialog, type MenuItem, useConfirm } from "../ui";
-import { moveDraft } from "./drafts";
+import { moveDrafts } from "./drafts";
 import { type Files, hrefOf, isFolder, isRegular, join, parentOf } from "./source";
 import { download, exists, type LocalFile, upload } from "./transfers";
 
@@ -61,7 +61,7 @@ export function useFileActions(files: Files): FileActions {
       async onSubmit(typed) {
         const path = resolve(parentOf(entry.path), typed);
         await writer?.move(source.id, entry.path, path, options);
-        moveDraft(source, entry.path, path);
+        moveDrafts(source, entry.path, path);
         if (isOpen) navigate(hrefOf({ path }), { replace: true });
         void refresh();
       },
@@ -80,7 +80,7 @@ export function useFileActions(files: Files): FileActions {
       submit: "Delete",
       async run() {
         await writer?.remove(source.id, entry.path, options);
-        moveDraft(source, entry.path, null);
+        moveDrafts(source, entry.path, null);
         if (isOpen) navigate(hrefOf({ path: parentOf(entry.path) }), { replace: true });
         void refresh();
       },

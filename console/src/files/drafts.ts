@@ -3,6 +3,7 @@
  * suspend, loses none. While there are any, the browser asks before it closes the page.
  */
 
+import type { models } from "@coppice/sdk";
 import { Store, useStore } from "../ui/store";
 import type { FileSource } from "./source";
 
@@ -10,6 +11,8 @@ export interface Draft {
   /** What the file held when the edit began. */
   base: string;
   text: string;
+  /** The file as it was last seen, which stands in for it if it has gone. */
+  entry: models.Entry;
 }
 
 const drafts = new Store<ReadonlyMap<string, Draft>>(new Map());
@@ -38,9 +41,24 @@ export function updateDraft(
   drafts.set(all);
 }
 
-/** Makes a file's draft follow it to a new path, or go with it if it was deleted. */
-export function moveDraft(source: FileSource, from: string, to: string | null): void {
-  const draft = drafts.get().get(keyOf(source, from));
-  updateDraft(source, from, () => undefined);
-  if (to) updateDraft(source, to, () => draft);
+/** The paths of a source's files that have a draft. */
+export function useDraftPaths(source: FileSource): string[] {
+  return pathsOf(useStore(drafts), source);
+}
+
+function pathsOf(all: ReadonlyMap<string, Draft>, source: FileSource): string[] {
+  const prefix = keyOf(source, "");
+  return [...all.keys()]
+    .filter((key) => key.startsWith(prefix))
+    .map((key) => key.slice(prefix.length));
+}
+
+/** Makes the drafts at or below a path follow it to a new one, or go with it if it was deleted. */
+export function moveDrafts(source: FileSource, from: string, to: string | null): void {
+  for (const path of pathsOf(drafts.get(), source)) {
+    if (path !== from && !path.startsWith(`${from}/`)) continue;
+    const draft = drafts.get().get(keyOf(source, path));
+    updateDraft(source, path, () => undefined);
+    if (to) updateDraft(source, to + path.slice(from.length), () => draft);
+  }
 }
