@@ -45,8 +45,22 @@ test("a refused host is allowed in a click", async ({ page, client, create }) =>
   await expect(log.getByRole("button")).toHaveCount(1);
   await review(page, "network");
 
-  await log.getByRole("button", { name: "Allow a.example.test" }).click();
+  // A new host must not move the button that the pointer is on.
+  const allow = log.getByRole("button", { name: "Allow a.example.test" });
+  await allow.hover();
+  const polled = page.waitForResponse(
+    async (response) =>
+      response.url().endsWith("/network/log") &&
+      (await response.text()).includes("late.example.test"),
+  );
+  await sh(client, sandbox, "getent ahostsv4 late.example.test; true");
+  await polled;
+  await page.waitForResponse("**/network/log");
+  await expect(log.getByRole("button")).toHaveCount(1);
+  await allow.click();
   await expect(log.getByText("Added")).toBeVisible();
+  await page.mouse.move(0, 0);
+  await expect(log.getByText("late.example.test")).toBeVisible();
   await sh(client, sandbox, "getent ahostsv4 a.example.test");
 
   await page.getByRole("button", { name: "Remove kept.example.test" }).click();

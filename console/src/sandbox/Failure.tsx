@@ -5,6 +5,7 @@ import { type ReactNode, useState } from "react";
 import { useCan, useClient, useInvalidate } from "../api";
 import { escapeControls } from "../diff/escape";
 import { capitalize, formatTime } from "../format";
+import { VolumesNotice } from "../snapshots/VolumesNotice";
 import { Button, ButtonLink, Card, Notice, Time, useConfirm } from "../ui";
 import styles from "./Failure.module.css";
 import { RestartDialog } from "./RestartDialog";
@@ -111,7 +112,15 @@ function RollBack({ sandbox, to }: { sandbox: models.Sandbox; to: string }) {
   const ask = () =>
     confirm({
       title: "Roll back to the last snapshot?",
-      body: `All that changed on its disk after ${formatTime(snapshot.created_at)} is lost for good. Download any newer files first.`,
+      body: (
+        <>
+          <p>
+            All that changed on its disk after {formatTime(snapshot.created_at)} is lost for good.
+            Download any newer files first.
+          </p>
+          <VolumesNotice sandbox={sandbox} />
+        </>
+      ),
       submit: "Roll back",
       async run() {
         await client.sandboxes.rollback(sandbox.id, { snapshot: snapshot.id });

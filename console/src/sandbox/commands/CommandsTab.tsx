@@ -24,7 +24,7 @@ import { Pane } from "../Pane";
 import { isTerminal } from "../terminal/shell";
 import { CommandList } from "./CommandList";
 import styles from "./Commands.module.css";
-import { commandLine, outcome, useCommands, useRefreshCommands } from "./command";
+import { commandLine, mayBeCut, outcome, useCommands, useRefreshCommands } from "./command";
 
 /** With no command in the URL it shows the latest, so it keeps up with an agent at work. */
 export default function CommandsTab({ sandbox }: { sandbox: models.Sandbox }) {
@@ -164,7 +164,11 @@ function CommandPane({ sandbox, command }: { sandbox: models.Sandbox; command: m
             Interrupt
           </Button>
         )}
-        <CopyButton text={line} label="Copy the command" />
+        {mayBeCut(command) ? (
+          <Badge tone="warning">Shown up to about 1 KiB</Badge>
+        ) : (
+          <CopyButton text={line} label="Copy the command" />
+        )}
         <Menu
           label="Actions for this command"
           items={[

@@ -32,6 +32,15 @@ export function commandLine({ argv }: models.Command): string {
   return isScript ? (argv.at(-1) ?? "") : argv.map(quote).join(" ");
 }
 
+/** The API lists about this many bytes of arguments, counting an overhead for each, and cuts the rest. */
+const LISTED_BYTES = 1020;
+const ARGUMENT_OVERHEAD = 24;
+
+export function mayBeCut({ argv }: models.Command): boolean {
+  const bytes = new TextEncoder().encode(argv.join("")).length;
+  return bytes + argv.length * ARGUMENT_OVERHEAD >= LISTED_BYTES;
+}
+
 export function outcome(command: Partial<models.Command>): { text: string; tone: Tone } {
   switch (command.reason) {
     case undefined:

@@ -28,11 +28,11 @@ const MAX_SECONDS = 30 * DAY;
 const ACCESS = {
   read: {
     label: "Read-only",
-    hint: "They can see its commands, terminals, files and timeline, and change nothing.",
+    hint: "They can see its commands, terminals and files, and change nothing. That includes earlier output, and deleted files that a step or a snapshot still has.",
   },
   use: {
     label: "With its terminal",
-    hint: "They can also run commands, change files, read its variables and open its ports. They cannot delete, branch or share it.",
+    hint: "They can see all of its past and present, and also run commands, change files, read its variables and open its ports. They cannot delete, branch or share it.",
   },
 };
 
@@ -105,7 +105,7 @@ export function ShareDialog({
             <Field label="Expires after">
               <DurationSelect value={ttl} onChange={setTtl} max={MAX_SECONDS} />
             </Field>
-            <Field label="Who it is for">
+            <Field label="Who it is for" hint="They can read this too.">
               <input
                 placeholder="Optional"
                 maxLength={256}
