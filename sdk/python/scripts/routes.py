@@ -23,6 +23,10 @@ UNREPEATABLE_POSTS = {
 # The guest stores these routes' keys, so a rollback forgets them.
 REPEATABLE_WITHIN_A_GENERATION = {"run_command", "write_stdin", "signal_command"}
 
+# What to do about `limit_exceeded`. A guest refuses new commands' keys once it has too many, and
+# takes none of an input while the command has yet to read what came before.
+WHEN_FULL = {"run_command": "drop_key", "write_stdin": "wait"}
+
 # A DELETE or a PATCH may be repeated only if it names its target by id, since a name can pass to
 # something else in between. These path parameters take an id or a name; the value is ids' prefix.
 ID_PREFIXES = {"sandbox": "sb", "snapshot": "sn", "volume": "vo"}
@@ -193,6 +197,8 @@ class Route:
         elif self.verb != "POST" and target in ALWAYS_IDS:
             repeatable = "True"
         method.call_options.append(f"repeatable={repeatable}")
+        if self.id in WHEN_FULL:
+            method.call_options.append(f"when_full={WHEN_FULL[self.id]!r}")
 
     def _response(self, status: str, media_type: str, schema: str) -> tuple[str, str, str]:
         """What comes before the method's name, its return type, and its last statement."""

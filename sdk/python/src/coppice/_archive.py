@@ -85,13 +85,13 @@ def unpack(tar: IO[bytes], target: Path) -> None:
             path = _locate(target, entry.name)
             if not entry.isdir():
                 _write_entry(target, path, entry, content)
-            elif path != target and _make_directory(path):
+            elif path != target and _make_directory(path, entry.mode):
                 new_directories.append((path, entry.mode))
     except (tarfile.TarError, ValueError, OverflowError, RecursionError) as error:
         raise ProtocolError(f"cannot unpack the guest's archive: {error}") from error
-    # Last and deepest first, as a directory's own mode may forbid filling it.
+    # The owner loses access last and deepest first, as a directory has to be filled before that.
     for path, mode in reversed(new_directories):
-        path.chmod(mode & 0o755)
+        path.chmod(path.stat().st_mode & (mode | 0o7077))
 
 
 def _entries(tar: IO[bytes]) -> Iterator[tuple[tarfile.TarInfo, IO[bytes] | None]]:
@@ -125,13 +125,13 @@ def _locate(root: Path, name: str) -> Path:
     return path
 
 
-def _make_directory(path: Path) -> bool:
+def _make_directory(path: Path, mode: int = 0o755) -> bool:
     """Says whether the directory is new."""
     with contextlib.suppress(FileNotFoundError):
         if stat.S_ISDIR(path.lstat().st_mode):
             return False
         raise ValueError(f"{str(path)!r} is a link or a file, where a directory is needed")
-    path.mkdir(0o755)
+    path.mkdir(mode & 0o755 | 0o700)
     return True
 
 

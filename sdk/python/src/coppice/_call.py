@@ -15,7 +15,7 @@ import time
 from collections.abc import Iterable, Mapping
 from datetime import date, datetime, timezone
 from email.utils import parsedate_to_datetime
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import quote
 
 from . import errors
@@ -55,9 +55,11 @@ class Call:
         idempotency_key: str | None = None,
         generation: int | None = None,
         authorize: bool = True,
+        when_full: Literal["fail", "wait", "drop_key"] = "fail",
     ) -> None:
         self.method, self.path, self.query = method, path, query or {}
         self.repeatable, self.generation, self.authorize = repeatable, generation, authorize
+        self._when_full = when_full
         self.headers = {name: value for name, value in (headers or {}).items() if value is not None}
         self.body_timeout_s: float | None = None
         """How long the response's body may be silent, if not for the client's `timeout_s`."""
@@ -96,8 +98,9 @@ class Call:
         """Takes note of a failed attempt, and says whether another may follow."""
         error.idempotency_key = self.headers.get("Idempotency-Key")
         if isinstance(error, errors.LimitExceededError):
-            return self._drop_guest_key()
-        if isinstance(error, HAD_NO_EFFECT):
+            if self._when_full != "wait":
+                return self._when_full == "drop_key" and self._drop_guest_key()
+        elif isinstance(error, HAD_NO_EFFECT):
             if self._generated_key and not self.unresolved:
                 self._generated_key.may_have_taken_effect = False
         elif self.repeatable and _is_transient(error):

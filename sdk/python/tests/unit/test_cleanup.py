@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from coppice import BranchError, ForbiddenError, Sandbox, Snapshot, Template, Volume
+from coppice import BranchError, ForbiddenError, Sandbox, Snapshot, Template, TransportError, Volume
 from coppice._sync import runtime
 
 from .mock_gateway import (
@@ -138,6 +138,24 @@ def test_ctrl_c_repeats_no_create_that_had_no_effect(
     with pytest.raises(KeyboardInterrupt):
         Sandbox.create()
     assert len(gateway.requests) == 1
+
+
+def test_a_callbacks_error_ends_the_command_or_the_build(
+    gateway: MockGateway, box: Sandbox
+) -> None:
+    def fail(_: object) -> None:
+        raise TransportError("from the callback's own call")
+
+    output, line = event("stdout", "1-1", {"text": "x"}), event("line", "1", {"text": "x"})
+    gateway.expect(stream(START, output, then=stall()), reply())
+    with pytest.raises(TransportError):
+        box.run("sleep 99", on_stdout=fail)
+    assert gateway.lines()[-1].endswith("/signal")
+
+    gateway.expect(reply(record("bd1")), stream(START, line, then=stall()), reply({}))
+    with pytest.raises(TransportError):
+        Template.build("web", image="busybox", on_log=fail)
+    assert gateway.lines()[-1].endswith("/cancel")
 
 
 def test_branches_are_deleted_but_for_the_one_that_is_kept(

@@ -108,6 +108,19 @@ def test_no_sequence_of_entries_escapes(target: Path) -> None:
         target.mkdir()
 
 
+def test_a_private_directory_is_never_open_to_others(target: Path) -> None:
+    def directory(name: str, mode: int) -> bytes:
+        entry = tarfile.TarInfo(name)
+        entry.type, entry.mode = tarfile.DIRTYPE, mode
+        return entry.tobuf()
+
+    with pytest.raises(ProtocolError):
+        unpack(io.BytesIO(directory("private", 0o700) + directory("..", 0o700)), target)
+    unpack(io.BytesIO(directory("fixed", 0o500) + directory("fixed/inner", 0o700)), target)
+    modes = [(target / it).stat().st_mode & 0o777 for it in ("private", "fixed")]
+    assert modes == [0o700, 0o500]
+
+
 def test_entries_are_limited(target: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setattr(_archive, "MAX_ENTRIES", 2)
     unpack(tar_of(*[("a", tarfile.DIRTYPE, "")] * 2), target)

@@ -73,11 +73,28 @@ def test_a_cell_is_collected_within_its_limit(gateway: MockGateway, box: Sandbox
 
 
 def test_a_cell_times_out_and_is_never_repeated(gateway: MockGateway, box: Sandbox) -> None:
-    gateway.expect(TOKEN, stream(then=stall()), hang_up, reply({"id": ID, "state": "running"}))
+    running = reply({"id": ID, "state": "running"})
+    gateway.expect(TOKEN, stream(then=stall()), hang_up, stream(then=hang_up), running)
     with pytest.raises(TimeoutError):
         box.run_code("while True: pass", timeout_s=0.01)
-    with pytest.raises(coppice.TransportError):
-        box.run_code("charge()")
+    for _ in range(2):
+        with pytest.raises(coppice.TransportError):
+            box.run_code("charge()")
+
+
+@pytest.mark.parametrize("error", [coppice.RateLimitedError, coppice.UnauthorizedError])
+def test_a_callbacks_error_does_not_repeat_the_cell(
+    gateway: MockGateway, box: Sandbox, error: type[coppice.ApiError]
+) -> None:
+    def fail(_: str) -> None:
+        raise error("from the callback's own call")
+
+    output = stream(lines({"type": "stdout", "text": "charged"}))
+    gateway.expect(TOKEN, output, output)
+    box.run_code("charge()")
+    with pytest.raises(error):
+        box.run_code("charge()", on_stdout=fail)
+    assert gateway.lines().count("POST /execute") == 2
 
 
 def test_a_cell_that_dies_with_its_guest_says_so(gateway: MockGateway, box: Sandbox) -> None:

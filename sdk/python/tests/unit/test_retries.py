@@ -128,6 +128,18 @@ def test_long_input_goes_in_pieces_with_keys_of_their_own(
     assert first != second == repeat
 
 
+def test_input_waits_for_room_under_its_key(gateway: MockGateway, box: Sandbox) -> None:
+    gateway.expect(reply(COMMAND), refuse("limit_exceeded"), refuse("limit_exceeded"), reply())
+    cat = box.start("cat")
+    cat.write("x")
+    keys = gateway.headers("Idempotency-Key")[1:]
+    assert len(keys) == 3 and len(set(keys)) == 1 and None not in keys
+
+    gateway.expect(reply(), refuse("limit_exceeded", {"Retry-After": "3600"}))
+    with pytest.raises(coppice.LimitExceededError, match=f"first {1 << 20} bytes"):
+        cat.write(bytes(3 << 20))
+
+
 def test_an_upload_is_repeated_only_from_its_start(gateway: MockGateway, box: Sandbox) -> None:
     file = io.BytesIO(b"skipped|content")
     file.seek(8)

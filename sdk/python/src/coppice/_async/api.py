@@ -511,6 +511,7 @@ class AsyncCommandsApi:
             idempotency_key=idempotency_key,
             generation=generation,
             repeatable=generation is not None,
+            when_full="drop_key",
         )
         return models.Command(await self._http.json(call))
 
@@ -535,6 +536,7 @@ class AsyncCommandsApi:
             idempotency_key=idempotency_key,
             generation=generation,
             repeatable=generation is not None,
+            when_full="drop_key",
         )
         return models.CommandResult(await self._http.json(call))
 
@@ -559,6 +561,7 @@ class AsyncCommandsApi:
             idempotency_key=idempotency_key,
             generation=generation,
             repeatable=generation is not None,
+            when_full="drop_key",
         )
         return await AsyncEventStream.open(self._http, call, _events.COMMAND)
 
@@ -642,6 +645,7 @@ class AsyncCommandsApi:
             idempotency_key=idempotency_key,
             generation=generation,
             repeatable=generation is not None,
+            when_full="wait",
         )
         await self._http.send(call)
 

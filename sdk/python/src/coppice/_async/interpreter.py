@@ -80,13 +80,14 @@ class AsyncCellReader:
         self._room_for_results = max_output_bytes
 
     async def read(self, response: AsyncResponse) -> Cell:
-        if response.raw.status_code != 200:
-            raise _refusal(await read_response(response))
         lines, cell = LineSplitter(MAX_LINE_BYTES), self._cell
-        with runtime.time_limit(self._timeout_s, response.raw):
-            while chunk := await response.receive():
-                for line in lines.feed(chunk):
-                    await self._add(parse_object(line), len(line))
+        try:
+            with runtime.time_limit(self._timeout_s, response.raw):
+                while chunk := await response.receive():
+                    for line in lines.feed(chunk):
+                        await self._add(parse_object(line), len(line))
+        finally:
+            await response.close()
         cell.stdout = self._stdout.value().decode(errors="replace")
         cell.stderr = self._stderr.value().decode(errors="replace")
         cell.truncated |= self._stdout.truncated or self._stderr.truncated
@@ -112,6 +113,13 @@ class AsyncCellReader:
                 cell.error = CellError(line)
             case {"type": "number_of_executions", "execution_count": int(count)}:
                 cell.execution_count = count
+
+
+async def check_started(response: AsyncResponse) -> AsyncResponse:
+    """Retries end here, so that no error of a callback's own can make a cell run again."""
+    if response.raw.status_code != 200:
+        raise _refusal(await read_response(response))
+    return response
 
 
 def execute_call(

@@ -64,6 +64,8 @@ class AsyncEventStream(AsyncCloseable, Generic[T]):
         """The data of the `start` event: the command or the build, as it was then."""
         self.last_event_id = start.id or ""
         """Pass this as `after` to go on from here in another stream."""
+        self.error: errors.CoppiceError | None = None
+        """The latest error that reconnecting did not cure."""
         if call.method == "POST":
             path = f"{call.path}/{segment(self.start['id'])}/events"
             call = _accept_events(Call("GET", path, repeatable=True))
@@ -120,6 +122,7 @@ class AsyncEventStream(AsyncCloseable, Generic[T]):
                 await self._disconnect()
                 may_clear = is_broken or (isinstance(error, errors.ApiError) and error.retryable)
                 if not may_clear or (delay_s := backoff.next_delay(error)) is None:
+                    self.error = error
                     raise
                 await runtime.sleep(delay_s)
         await self._disconnect()

@@ -38,7 +38,12 @@ class AsyncBuild(AsyncHandle[models.Build]):
 
     async def wait(self, *, on_log: OnLog | None = None) -> models.Build:
         """Returns the build once it is ready, or raises `BuildFailedError`."""
-        async with self.logs() as events:
+        return await self._collect(await self.logs(), on_log)
+
+    async def _collect(
+        self, events: AsyncEventStream[models.BuildLine | models.Build], on_log: OnLog | None
+    ) -> models.Build:
+        async with events:
             async for event in events:
                 if isinstance(event, models.Build):
                     self.info, self._should_discard = event, False
@@ -81,11 +86,13 @@ class AsyncTemplate:
         """
         started = cls.start_build(name, directory, dockerfile=dockerfile, client=client, **options)
         async with started as build:
+            events = await build.logs()
             try:
-                return await build.wait(on_log=on_log)
-            except errors.TransportError:
-                # The build does not need this program, and a cancel would not get through.
-                build.keep()
+                return await build._collect(events, on_log)
+            except errors.TransportError as error:
+                if error is events.error:
+                    # The build does not need this program, and a cancel would not get through.
+                    build.keep()
                 raise
 
     @classmethod

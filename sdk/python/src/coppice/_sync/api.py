@@ -509,6 +509,7 @@ class CommandsApi:
             idempotency_key=idempotency_key,
             generation=generation,
             repeatable=generation is not None,
+            when_full="drop_key",
         )
         return models.Command(self._http.json(call))
 
@@ -533,6 +534,7 @@ class CommandsApi:
             idempotency_key=idempotency_key,
             generation=generation,
             repeatable=generation is not None,
+            when_full="drop_key",
         )
         return models.CommandResult(self._http.json(call))
 
@@ -556,6 +558,7 @@ class CommandsApi:
             idempotency_key=idempotency_key,
             generation=generation,
             repeatable=generation is not None,
+            when_full="drop_key",
         )
         return EventStream.open(self._http, call, _events.COMMAND)
 
@@ -638,6 +641,7 @@ class CommandsApi:
             idempotency_key=idempotency_key,
             generation=generation,
             repeatable=generation is not None,
+            when_full="wait",
         )
         self._http.send(call)
 

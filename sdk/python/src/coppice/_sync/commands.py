@@ -60,10 +60,18 @@ class Command(Handle[models.Command]):
         return result.check() if check else result
 
     def write(self, data: str | bytes) -> None:
-        """Writes to a command that has `stdin_open` or a terminal."""
+        """Writes to a command that has `stdin_open` or a terminal.
+
+        It goes in pieces of 1 MiB. If the command leaves no room for the next one within `retry_s`,
+        `LimitExceededError` says how much was written.
+        """
         data = data.encode() if isinstance(data, str) else data
         for start in range(0, len(data), MAX_STDIN_BYTES):
-            self._write_stdin(data[start : start + MAX_STDIN_BYTES], close=None)
+            try:
+                self._write_stdin(data[start : start + MAX_STDIN_BYTES], close=None)
+            except errors.LimitExceededError as error:
+                error.message = f"after the first {start} bytes: {error.message}"
+                raise
 
     def close_stdin(self) -> None:
         self._write_stdin(b"", close=True)

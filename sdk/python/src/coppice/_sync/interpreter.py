@@ -81,13 +81,14 @@ class CellReader:
         self._room_for_results = max_output_bytes
 
     def read(self, response: Response) -> Cell:
-        if response.raw.status_code != 200:
-            raise _refusal(read_response(response))
         lines, cell = LineSplitter(MAX_LINE_BYTES), self._cell
-        with runtime.time_limit(self._timeout_s, response.raw):
-            while chunk := response.receive():
-                for line in lines.feed(chunk):
-                    self._add(parse_object(line), len(line))
+        try:
+            with runtime.time_limit(self._timeout_s, response.raw):
+                while chunk := response.receive():
+                    for line in lines.feed(chunk):
+                        self._add(parse_object(line), len(line))
+        finally:
+            response.close()
         cell.stdout = self._stdout.value().decode(errors="replace")
         cell.stderr = self._stderr.value().decode(errors="replace")
         cell.truncated |= self._stdout.truncated or self._stderr.truncated
@@ -113,6 +114,13 @@ class CellReader:
                 cell.error = CellError(line)
             case {"type": "number_of_executions", "execution_count": int(count)}:
                 cell.execution_count = count
+
+
+def check_started(response: Response) -> Response:
+    """Retries end here, so that no error of a callback's own can make a cell run again."""
+    if response.raw.status_code != 200:
+        raise _refusal(read_response(response))
+    return response
 
 
 def execute_call(

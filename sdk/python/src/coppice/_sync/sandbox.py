@@ -112,9 +112,10 @@ class Sandbox(Handle[models.Sandbox]):
         with Command(self, models.Command(events.start), created=True) as running:
             try:
                 result = running._collect(events, on_stdout, on_stderr, max_output_bytes)
-            except errors.CoppiceError:
-                # The command is out of reach, and may be followed again later.
-                running.keep()
+            except errors.CoppiceError as error:
+                if error is events.error:
+                    # The command is out of reach, and may be followed again later.
+                    running.keep()
                 raise
         return result.check() if check else result
 
@@ -192,10 +193,12 @@ class Sandbox(Handle[models.Sandbox]):
             on_stdout, on_stderr, on_result, max_output_bytes, timeout_s
         )
         try:
-            return self._ports.perform(interpreter.PORT, call, reader.read)
+            response = self._ports.perform(interpreter.PORT, call, interpreter.check_started)
         except errors.PortClosedError as error:
             error.message += "; cells need the template `code-interpreter-v1`"
             raise
+        try:
+            return reader.read(response)
         except errors.TransportError as error:
             # The gateway can report a guest's death only by cutting the answer short.
             with contextlib.suppress(errors.TransportError, errors.ApiError):

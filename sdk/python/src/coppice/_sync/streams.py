@@ -65,6 +65,8 @@ class EventStream(Closeable, Generic[T]):
         """The data of the `start` event: the command or the build, as it was then."""
         self.last_event_id = start.id or ""
         """Pass this as `after` to go on from here in another stream."""
+        self.error: errors.CoppiceError | None = None
+        """The latest error that reconnecting did not cure."""
         if call.method == "POST":
             path = f"{call.path}/{segment(self.start['id'])}/events"
             call = _accept_events(Call("GET", path, repeatable=True))
@@ -121,6 +123,7 @@ class EventStream(Closeable, Generic[T]):
                 self._disconnect()
                 may_clear = is_broken or (isinstance(error, errors.ApiError) and error.retryable)
                 if not may_clear or (delay_s := backoff.next_delay(error)) is None:
+                    self.error = error
                     raise
                 runtime.sleep(delay_s)
         self._disconnect()

@@ -37,7 +37,12 @@ class Build(Handle[models.Build]):
 
     def wait(self, *, on_log: OnLog | None = None) -> models.Build:
         """Returns the build once it is ready, or raises `BuildFailedError`."""
-        with self.logs() as events:
+        return self._collect(self.logs(), on_log)
+
+    def _collect(
+        self, events: EventStream[models.BuildLine | models.Build], on_log: OnLog | None
+    ) -> models.Build:
+        with events:
             for event in events:
                 if isinstance(event, models.Build):
                     self.info, self._should_discard = event, False
@@ -80,11 +85,13 @@ class Template:
         """
         started = cls.start_build(name, directory, dockerfile=dockerfile, client=client, **options)
         with started as build:
+            events = build.logs()
             try:
-                return build.wait(on_log=on_log)
-            except errors.TransportError:
-                # The build does not need this program, and a cancel would not get through.
-                build.keep()
+                return build._collect(events, on_log)
+            except errors.TransportError as error:
+                if error is events.error:
+                    # The build does not need this program, and a cancel would not get through.
+                    build.keep()
                 raise
 
     @classmethod
