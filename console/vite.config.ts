@@ -24,7 +24,19 @@ export default defineConfig({
     reportCompressedSize: false,
     license: { fileName: "licenses.txt" },
   },
-  server: { proxy: { "/v1": gateway.origin } },
+  server: {
+    proxy: {
+      "/v1": {
+        target: gateway.origin,
+        changeOrigin: true,
+        // A stream that the gateway cuts, as when its key is revoked, must break for the page too.
+        configure: (proxy) =>
+          proxy.on("proxyRes", (upstream, _, response) =>
+            upstream.on("error", () => response.destroy()),
+          ),
+      },
+    },
+  },
   preview: {
     headers: Object.fromEntries(
       Object.entries(headers).map(([name, value]) => [name, value.replace("{ports}", ports)]),

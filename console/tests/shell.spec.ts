@@ -1,6 +1,6 @@
 /** Signing in, what each key is shown, the keyboard, and the loss of the connection. */
 
-import { Client } from "@coppice/sdk";
+import { Client, UnauthorizedError } from "@coppice/sdk";
 import type { Page } from "@playwright/test";
 import { adminKey, apiUrl } from "./environment";
 import { expect, review, test } from "./fixtures";
@@ -18,6 +18,8 @@ test("a sign-in link works once, and leaves no key behind", { tag: "@brief" }, a
   await page.goto(`#code=${code}`);
   await expect(heading(page, "Sandboxes")).toBeVisible();
   await expect(page).toHaveURL(/\/console\/sandboxes$/);
+
+  expect(await page.evaluate(() => localStorage.length)).toBe(0);
 
   const browser = await page.context().newCDPSession(page);
   const { entries } = await browser.send("Page.getNavigationHistory");
@@ -47,28 +49,42 @@ test("a typed key signs in at the same URL, and signing out ends every tab", asy
   await expect(heading(page, "Sign in")).toBeVisible();
 });
 
-test("a key that is not to be remembered stays in its tab", async ({ openAs }) => {
-  const page = await openAs(null);
-  await page.goto("");
-  await page.getByLabel("Stay signed in").uncheck();
-  await page.getByLabel("API key").fill(adminKey);
-  await page.keyboard.press("Enter");
-  await expect(heading(page, "Sandboxes")).toBeVisible();
-  await page.reload();
-  await expect(heading(page, "Sandboxes")).toBeVisible();
-  expect(await page.evaluate(() => localStorage.length)).toBe(0);
+test("a key outlives its tabs only if the user asks to stay signed in", async ({ openAs }) => {
+  let page = await openAs(null);
+  for (const stay of [false, true]) {
+    await page.goto("");
+    if (stay) await page.getByLabel("Stay signed in").check();
+    await page.getByLabel("API key").fill(adminKey);
+    await page.keyboard.press("Enter");
+    await expect(heading(page, "Sandboxes")).toBeVisible();
+    await page.reload();
+    await expect(heading(page, "Sandboxes")).toBeVisible();
+
+    await page.close();
+    page = await page.context().newPage();
+    await page.goto("");
+    await expect(heading(page, stay ? "Sandboxes" : "Sign in")).toBeVisible();
+  }
 });
 
 test("a sign-in link from another tenant asks first", async ({ page, client }) => {
-  const stranger = await client.cluster.keys.create({ tenant: "console-other", ttl_s: 600 });
+  const stranger = await client.cluster.keys.create({ tenant: "consoleother", ttl_s: 600 });
   const { code } = await clientFor(stranger.secret).keys.createSignInCode();
   await page.goto(`secrets#code=${code}`);
   await expect(heading(page, "Switch to another key?")).toBeVisible();
-  await expect(page.getByText("key of the tenant console-other")).toBeVisible();
+  await expect(page.getByText("key of the tenant consoleother")).toBeVisible();
   await review(page, "switch-tenant");
   await page.getByRole("button", { name: "Keep your key" }).click();
   await expect(page.getByText("Admin key")).toBeVisible();
-  await client.cluster.keys.revoke(stranger.id);
+
+  // An admin reaches that tenant's keys too.
+  await page.goto("keys");
+  await page.getByLabel("Tenant").selectOption("consoleother");
+  await page.getByRole("button", { name: `Actions for ${stranger.id}` }).click();
+  await page.getByRole("menuitem", { name: "Revoke" }).click();
+  await page.getByRole("dialog").getByRole("button", { name: "Revoke" }).click();
+  await expect(page.getByText(`Revoked ${stranger.id}`)).toBeVisible();
+  await expect(clientFor(stranger.secret).keys.current()).rejects.toThrow(UnauthorizedError);
 });
 
 test("a key is shown only what it may do, until it is revoked", async ({
@@ -175,6 +191,11 @@ test("the keyboard finds a sandbox, and opens and closes its menu and dialogs", 
   await review(page, "go-to");
   await page.keyboard.press("Enter");
   await expect(heading(page, name)).toBeVisible();
+
+  await page.setViewportSize({ width: 390, height: 844 });
+  await page.goto(`sandboxes/${shared.id}/settings`);
+  await expect(page.getByRole("link", { name: "Settings" })).toBeInViewport();
+  await review(page, "last-tab");
 
   await page.goto("sandboxes");
   await expect(heading(page, "Sandboxes")).toBeVisible();

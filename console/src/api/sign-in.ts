@@ -5,8 +5,9 @@
  * `coppice console` and share links put a code in the fragment, which is sent to no server with
  * the request, and the page exchanges that code for the key.
  *
- * The user's own key is in `localStorage`, so that a link opens in a new tab, unless they chose
- * otherwise. A share link's key is in `sessionStorage`, so it replaces theirs in that tab only.
+ * The user's own key is in `sessionStorage`, and a new tab asks the open ones for it. It is in
+ * `localStorage` only if they chose to stay signed in. A share link's key is kept apart, and
+ * replaces theirs in that tab only.
  */
 
 import { Client, type models } from "@coppice/sdk";
@@ -36,6 +37,9 @@ const SHARE_CODE_PREFIX = "shr_";
 const KEY_ENDED = "Your key has expired or been revoked.";
 const CODE_ENDED = "That sign-in link has expired or been used.";
 
+type TabMessage = { type: "ask" } | { type: "key"; secret: string } | { type: "sign-out" };
+
+const otherTabs = new BroadcastChannel("coppice.sign-in");
 const state = new Store<SignInState>({ status: "loading" });
 
 export function useSignInState(): SignInState {
@@ -96,11 +100,18 @@ async function redeem(code: string): Promise<void> {
     if (state.get().status === "signed-in") toast(CODE_ENDED, "danger");
     return;
   }
-  // Anyone with a key can make a sign-in link. Without a question, a stranger's link could
-  // replace the user's key, and have them type their secrets into the stranger's tenant.
+  // The code is spent, so a retry must begin here.
+  attempt(() => offer(key));
+}
+
+/**
+ * Anyone with a key can make a sign-in link. Without a question, a stranger's link could replace
+ * the user's key, and have them type their secrets into the stranger's tenant.
+ */
+async function offer(key: models.NewKey): Promise<void> {
   const stored = key.share ? null : ownKey();
   const previous = stored && (await unlessRefused(connect(stored).keys.current()));
-  const accept = () => enter(key, "browser");
+  const accept = () => enter(key, "tab");
   if (!previous || previous.id === key.id) accept();
   else state.set({ status: "switching", from: previous, to: key, accept });
 }
@@ -111,8 +122,27 @@ function takeCode(): string | null {
   return code;
 }
 
+function tell(message: TabMessage): void {
+  otherTabs.postMessage(message);
+}
+
+function onTabMessage({ data }: MessageEvent<TabMessage>): void {
+  const secret = sessionStorage.getItem(OWN_KEY);
+  if (data.type === "ask" && secret) {
+    tell({ type: "key", secret });
+  } else if (data.type === "key" && !ownKey()) {
+    sessionStorage.setItem(OWN_KEY, data.secret);
+    if (state.get().status === "signed-out") attempt(restore);
+  } else if (data.type === "sign-out") {
+    sessionStorage.removeItem(OWN_KEY);
+    if (!sessionStorage.getItem(SHARE_KEY)) state.set({ status: "signed-out" });
+  }
+}
+
 /** Signs in with the URL's code or the stored key, and follows what other tabs do with that key. */
 export function startSession(): void {
+  otherTabs.onmessage = onTabMessage;
+  if (!ownKey()) tell({ type: "ask" });
   const code = takeCode();
   attempt(code ? () => redeem(code) : restore);
   // A link to the page that is already open does not load it again.
@@ -146,6 +176,7 @@ export function signOut(): void {
   }
   sessionStorage.removeItem(OWN_KEY);
   localStorage.removeItem(OWN_KEY);
+  tell({ type: "sign-out" });
   state.set({ status: "signed-out" });
 }
 

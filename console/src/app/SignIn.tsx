@@ -72,7 +72,7 @@ function Panel({ title, children }: { title: string; children: ReactNode }) {
 }
 
 function KeyForm({ notice }: { notice?: string }) {
-  const [remember, setRemember] = useState(true);
+  const [remember, setRemember] = useState(false);
   const [busy, setBusy] = useState(false);
   const [error, setError] = useState<string>();
 
