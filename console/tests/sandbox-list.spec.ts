@@ -44,6 +44,7 @@ test("an empty list shows how to begin, and the dialog makes a sandbox", async (
   await page.goto("");
   await page.getByRole("radio", { name: "Python" }).check();
   await expect(page.getByText("from coppice import Sandbox")).toBeVisible();
+  await expect(page.getByRole("searchbox")).toBeHidden();
   await review(page, "sandboxes-empty");
 
   await page.getByRole("link", { name: "Create a sandbox" }).click();
@@ -197,4 +198,16 @@ test("a create whose answer is lost makes one sandbox, however often it is submi
   await dialog.getByRole("button", { name: "Create" }).click();
   await expect(page).toHaveURL(/sandboxes\/sb\w+/);
   expect(await client.sandboxes.list({ search: `case=${labels.case}` }).all()).toHaveLength(1);
+});
+
+test("while a search loads, no row that it leaves out can be selected", async ({
+  page,
+  shared,
+}) => {
+  await page.goto(`sandboxes?q=${shared.id}`);
+  await expect(rows(page)).toHaveCount(1);
+  await page.route("**/v1/sandboxes?*", () => {});
+  await page.getByRole("searchbox").fill("something else");
+  await expect(page.getByText("Loading…")).toBeVisible();
+  await expect(page.getByRole("checkbox")).toHaveCount(0);
 });

@@ -22,9 +22,14 @@ type Language = keyof typeof EXAMPLES;
 /** What the list shows before there is any sandbox. */
 export function GettingStarted() {
   const [language, setLanguage] = useState<Language>("Command line");
+  const deleted = (
+    <ButtonLink href="/sandboxes?state=deleted" variant="ghost">
+      See deleted ones
+    </ButtonLink>
+  );
   if (!useCan()("manage")) {
     return (
-      <Empty icon={Box} title="No sandboxes yet">
+      <Empty icon={Box} title="No sandboxes yet" action={deleted}>
         Sandboxes that your key can see appear here as they start.
       </Empty>
     );
@@ -35,9 +40,12 @@ export function GettingStarted() {
         icon={Box}
         title="Start your first sandbox"
         action={
-          <ButtonLink href="/sandboxes?new=1" variant="primary" icon={Plus}>
-            Create a sandbox
-          </ButtonLink>
+          <>
+            <ButtonLink href="/sandboxes?new=1" variant="primary" icon={Plus}>
+              Create a sandbox
+            </ButtonLink>
+            {deleted}
+          </>
         }
       >
         A sandbox is a Linux machine for an agent. You can branch it while it runs, see what each

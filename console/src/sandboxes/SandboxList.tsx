@@ -31,6 +31,8 @@ export function SandboxList() {
   // That the last filter matched nothing says nothing about the one that is loading.
   const awaited = sandboxes?.length === 0 && query.isPlaceholderData;
 
+  const isBlank = sandboxes?.length === 0 && !awaited && !isFiltered(filter);
+
   return (
     <Page
       title="Sandboxes"
@@ -42,8 +44,8 @@ export function SandboxList() {
         )
       }
     >
-      {can("read", "tenant") && <Quota />}
-      <Filters filter={filter} />
+      {!isBlank && can("read", "tenant") && <Quota />}
+      {!isBlank && <Filters filter={filter} />}
       <Card flush>
         <QueryView
           query={{ ...query, data: awaited ? undefined : sandboxes }}

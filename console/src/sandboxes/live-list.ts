@@ -89,10 +89,12 @@ export function useLiveSandboxes(filter: SandboxFilter) {
     { gcTime: 0, keepPrevious: true },
   );
   const changes = useChanges();
-  const { data, hasNextPage } = query;
-  const sandboxes = useMemo(
-    () => data && merge(data, !hasNextPage, changes, filter),
-    [data, hasNextPage, changes, filter],
-  );
+  const { data, hasNextPage, isPlaceholderData } = query;
+  const sandboxes = useMemo(() => {
+    // While a new filter loads, the last one's rows are shown. No action may reach one that the
+    // new filter leaves out.
+    const listed = isPlaceholderData ? data?.filter((sandbox) => matches(sandbox, filter)) : data;
+    return listed && merge(listed, !hasNextPage, changes, filter);
+  }, [data, hasNextPage, isPlaceholderData, changes, filter]);
   return { query, sandboxes };
 }

@@ -12,9 +12,14 @@ export interface Tab {
 }
 
 /** On a narrow screen the tabs scroll sideways, and the current one may start out of sight. */
-function center(tab: HTMLAnchorElement | null): void {
+function keepInView(tab: HTMLAnchorElement | null) {
   const bar = tab?.parentElement;
-  if (bar) bar.scrollLeft = tab.offsetLeft - (bar.clientWidth - tab.clientWidth) / 2;
+  if (!bar) return;
+  const observer = new ResizeObserver(() => {
+    bar.scrollLeft = tab.offsetLeft - (bar.clientWidth - tab.clientWidth) / 2;
+  });
+  observer.observe(bar);
+  return () => observer.disconnect();
 }
 
 /** Tabs are links, since every view has its own URL. */
@@ -29,7 +34,7 @@ export function Tabs({ label, items }: { label: string; items: readonly (Tab | f
             key={href}
             href={href}
             aria-current={active ? "page" : undefined}
-            ref={active ? center : undefined}
+            ref={active ? keepInView : undefined}
           >
             {Icon && <Icon size={15} />}
             {label}
