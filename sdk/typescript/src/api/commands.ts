@@ -41,7 +41,7 @@ export type StartCommand = Omit<models.RunCommand, "wait_s">;
 const COMMAND_EVENTS: EventFormat<CommandEvent> = {
   last: "exit",
   parse({ event: type, id, data }) {
-    if (type === "exit") return { type, id, ...parseJson<models.Exit>(data) };
+    if (type === "exit") return Object.assign(parseJson<models.Exit>(data), { type, id } as const);
     if (type === "gap") return { type, id, ...parseJson<models.Gap>(data) };
     const isOutput = type === "stdout" || type === "stderr";
     return isOutput ? new Output(type, id, parseJson(data)) : undefined;

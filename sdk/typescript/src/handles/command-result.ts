@@ -112,9 +112,9 @@ function printable(text: string): string {
 /** An open connection reports these as the reason `lost`, but one that reconnects gets the error. */
 const LOSSES = [SandboxFailedError, NotFoundError, HistoryChangedError];
 
-function lossAsExit(error: unknown): IteratorResult<CommandEvent> {
+function lossAsExit(error: unknown): CommandEvent {
   if (!LOSSES.some((type) => error instanceof type)) throw error;
-  return { value: { type: "exit", id: "", reason: "lost" } };
+  return { type: "exit", id: "", reason: "lost" };
 }
 
 /** Reads a command's events to their end. */
@@ -128,11 +128,10 @@ export async function gatherResult(
     stderr: new OutputBuffer(maxOutputBytes),
   };
   let hasGap = false;
-  const iterator = events[Symbol.asyncIterator]();
   try {
     for (;;) {
-      const { done, value: event } = await iterator.next().catch(lossAsExit);
-      if (done) throw new ProtocolError("the command's events have no exit");
+      const event = await events.read().catch(lossAsExit);
+      if (!event) throw new ProtocolError("the command's events have no exit");
       if (event.type === "gap") {
         hasGap = true;
       } else if (event.type === "exit") {

@@ -93,12 +93,12 @@ export class Command extends Handle<models.Command> {
  * first attempt, the guest still knows that attempt's key. A stale record can only refuse a retry.
  */
 function inGeneration<T extends CallOptions>(sandbox: Sandbox, options: T | undefined) {
-  return { generation: sandbox.info.generation, ...options } as T;
+  return Object.assign({ generation: sandbox.info.generation }, options) as T;
 }
 
 function commandRequest(sandbox: Sandbox, line: CommandLine, options: StartOptions) {
   const program = typeof line === "string" ? { command: line } : { argv: [...line] };
-  return inGeneration(sandbox, { ...options, ...program });
+  return Object.assign(inGeneration(sandbox, options), program);
 }
 
 /** After someone else's rollback, a fresh record lets later commands be retried again. */
@@ -148,8 +148,12 @@ export async function runCommand(
       }
     });
   try {
-    const callbacks = { onStdout: observed(onStdout), onStderr: observed(onStderr) };
-    return await gatherResult(events, { maxOutputBytes, check, ...callbacks });
+    return await gatherResult(events, {
+      maxOutputBytes,
+      check,
+      onStdout: observed(onStdout),
+      onStderr: observed(onStderr),
+    });
   } catch (error) {
     // After any other error, the command has ended or cannot be reached.
     if (hasCallbackFailed || start.signal?.aborted) await kill(events).catch(warnOfLeak);

@@ -69,7 +69,7 @@ export async function createOrUndo<Request extends CallOptions, Created>(
   if (isExiting) await haltIfExiting();
   signal?.throwIfAborted();
 
-  const pending = create({ ...request, settleOnAbort: true });
+  const pending = create(Object.assign({}, request, { settleOnAbort: true }));
   const cleanup = () => pending.then(undo, () => {});
   const unregister = onInterrupt(cleanup);
   try {

@@ -52,6 +52,7 @@ export class EventStream<Event, Start = unknown> implements AsyncIterable<Event>
   #connectedAt = performance.now();
   #reconnecting: AbortController | undefined;
   #closed = false;
+  #hasEnded = false;
 
   constructor(
     [connection, start]: [SseConnection, Message],
@@ -69,28 +70,35 @@ export class EventStream<Event, Start = unknown> implements AsyncIterable<Event>
   }
 
   async *[Symbol.asyncIterator](): AsyncGenerator<Event> {
-    const backoff = new Backoff(this.#options.reconnectSeconds ?? RECONNECT_SECONDS);
     try {
-      while (!this.#closed) {
-        let message: Message;
-        try {
-          message = await (this.#connection ?? (await this.#connect())).next();
-        } catch (error) {
-          await this.#recover(error, backoff);
-          continue;
-        }
-        backoff.reset();
-        const event = this.#format.parse(message);
-        this.lastEventId = message.id;
-        const isLast = message.event === this.#format.last;
-        if (isLast) this.#finish();
-        if (event !== undefined) yield event;
-        if (isLast) return;
+      for (let event = await this.read(); event !== undefined; event = await this.read()) {
+        yield event;
       }
-      this.#options.signal?.throwIfAborted();
     } finally {
       this.close();
     }
+  }
+
+  /** @internal The next event, or undefined at the end. It costs less than iterating. */
+  async read(): Promise<Event | undefined> {
+    let backoff: Backoff | undefined;
+    while (!this.#closed && !this.#hasEnded) {
+      let message: Message;
+      try {
+        message = await (this.#connection ?? (await this.#connect())).next();
+      } catch (error) {
+        backoff ??= new Backoff(this.#options.reconnectSeconds ?? RECONNECT_SECONDS);
+        await this.#recover(error, backoff);
+        continue;
+      }
+      backoff = undefined;
+      const event = this.#format.parse(message);
+      this.lastEventId = message.id;
+      if (message.event === this.#format.last) this.#finish();
+      if (event !== undefined) return event;
+    }
+    if (!this.#hasEnded) this.#options.signal?.throwIfAborted();
+    return undefined;
   }
 
   /** Ends the stream. What it follows, such as a command, goes on. */
@@ -106,6 +114,7 @@ export class EventStream<Event, Start = unknown> implements AsyncIterable<Event>
   }
 
   #finish(): void {
+    this.#hasEnded = true;
     this.#connection?.finish();
     this.#connection = undefined;
   }

@@ -4,10 +4,9 @@ import { apiError, ProtocolError, TransportError } from "../errors.ts";
 import type { ErrorBody } from "../generated/models.ts";
 import { LineSplitter, parseJson } from "./bytes.ts";
 import { networkFailure } from "./failure.ts";
+import { startWaiting, stopWaiting } from "./watchdog.ts";
 
 const MAX_LINE_BYTES = 16 << 20;
-/** The gateway sends a keep-alive every 15 s, so a connection that is silent this long is dead. */
-const SILENCE_MS = 45_000;
 
 export interface Message {
   event: string;
@@ -40,7 +39,8 @@ export class SseParser {
   }
 
   #setField(line: string): void {
-    const colon = line.includes(":") ? line.indexOf(":") : line.length;
+    const found = line.indexOf(":");
+    const colon = found < 0 ? line.length : found;
     const name = line.slice(0, colon);
     const value = line.slice(line[colon + 1] === " " ? colon + 2 : colon + 1);
     if (name === "event") this.#event = value;
@@ -105,13 +105,13 @@ export class SseConnection {
   }
 
   async #read(): Promise<Uint8Array | undefined> {
-    const watchdog = setTimeout(() => this.close(), SILENCE_MS);
+    startWaiting(this);
     try {
       return (await this.#reader.read()).value;
     } catch (cause) {
       throw networkFailure(cause, this.#response.url, this.#signal);
     } finally {
-      clearTimeout(watchdog);
+      stopWaiting(this);
     }
   }
 }

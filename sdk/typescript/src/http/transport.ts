@@ -129,8 +129,9 @@ export class Transport {
   ): Promise<EventStream<Event, Start>> {
     const { after, reconnectSeconds, onDisconnect, onReconnect, ...params } = options;
     const connect = (route: [Operation, Path<Operation>], call: CallOptions, after?: string) => {
-      const headers = { accept: "text/event-stream", ...(after && { "last-event-id": after }) };
-      return this.send(...route, call, { read: SseConnection.open, headers });
+      const headers: Record<string, string> = { accept: "text/event-stream" };
+      if (after) headers["last-event-id"] = after;
+      return this.send(route[0], route[1], call, { read: SseConnection.open, headers });
     };
     const first = await connect([operation, path], params, after);
     const reconnect = (after: string, signal: AbortSignal) =>
@@ -171,8 +172,9 @@ export class Transport {
   ): Promise<T> {
     const request = this.#prepare(operation, path, options, exchange);
     // A stream has been used up by the first attempt, even if that had no effect.
-    const limits = isStream(exchange.upload?.content) ? { ...options, retrySeconds: 0 } : options;
-    return this.#retry(operation, path, request.init, limits, () =>
+    const isUsedUp = exchange.upload && isStream(exchange.upload.content);
+    const limits = isUsedUp ? { ...options, retrySeconds: 0 } : options;
+    return await this.#retry(operation, path, request.init, limits, () =>
       this.#attempt(request, exchange),
     );
   }
@@ -185,7 +187,7 @@ export class Transport {
   ): PreparedRequest {
     const { signal, retrySeconds, idempotencyKey, generation, settleOnAbort, ...fields } = options;
     const [method, template, hasJsonBody] = routes[operation];
-    const headers = { ...this.#headers, ...this.#authorization, ...extra.headers };
+    const headers = Object.assign({}, this.#headers, this.#authorization, extra.headers);
     if (hasJsonBody) headers["content-type"] = "application/json";
     if (method === "POST") headers["idempotency-key"] = checkedKey(idempotencyKey) ?? randomKey();
     return {
@@ -214,7 +216,7 @@ export class Transport {
     }
     this.#hasBeenAnswered = true;
     if (!response.ok) throw await responseFailure(response).finally(() => upload?.abandon());
-    return exchange.read(response, init.signal ?? undefined);
+    return await exchange.read(response, init.signal ?? undefined);
   }
 
   async #retry<T>(
@@ -321,17 +323,7 @@ function checkedKey(key: string | undefined): string | undefined {
   return key;
 }
 
-const KEY_WORDS = 4;
-const entropy = new Uint32Array(KEY_WORDS * 128);
-let entropyUsed = entropy.length;
-
-/** Browsers have `randomUUID` only on secure origins. One draw serves many keys, as it is slow. */
+/** Browsers have `randomUUID` only on secure origins. */
 function randomKey(): string {
-  if (entropyUsed === entropy.length) {
-    crypto.getRandomValues(entropy);
-    entropyUsed = 0;
-  }
-  let key = "ts";
-  for (let word = 0; word < KEY_WORDS; word++) key += `-${entropy[entropyUsed++]}`;
-  return key;
+  return crypto.randomUUID?.() ?? crypto.getRandomValues(new Uint32Array(4)).join("-");
 }

@@ -96,14 +96,17 @@ test("a stream that makes no progress gives up", async (t) => {
 });
 
 test("a connection that goes silent counts as broken", async (t) => {
-  t.mock.timers.enable({ apis: ["setTimeout"] });
   const body = new ReadableStream({
     start: (controller) => controller.enqueue(Buffer.from(START)),
   });
   const response = new Response(body, { headers: { "content-type": "text/event-stream" } });
   const [connection] = await SseConnection.open(response);
   const next = connection.next();
-  t.mock.timers.tick(45_000);
+  const later = performance.now() + 45_000;
+  t.mock.method(performance, "now", () => later);
+  // This stands in for the socket, which keeps a real program alive.
+  const alive = setInterval(() => {}, 1000);
+  t.after(() => clearInterval(alive));
   await assert.rejects(next, TransportError);
 });
 
