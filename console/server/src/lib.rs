@@ -29,7 +29,7 @@ const BASE: &str = "/console/";
 /// The files in this directory have a hash of their content in their names.
 const ASSETS: &str = "assets/";
 
-struct Site {
+struct EmbeddedFiles {
     files: &'static [File],
     headers: HeaderMap,
 }
@@ -57,10 +57,10 @@ fn routes(files: &'static [File], port_origins: &str) -> Router {
         .route("/console", redirect)
         .route(BASE, get(serve))
         .route("/console/{*path}", get(serve))
-        .with_state(Arc::new(Site { files, headers: headers.collect() }))
+        .with_state(Arc::new(EmbeddedFiles { files, headers: headers.collect() }))
 }
 
-async fn serve(State(site): State<Arc<Site>>, uri: Uri, request: HeaderMap) -> Response {
+async fn serve(State(site): State<Arc<EmbeddedFiles>>, uri: Uri, request: HeaderMap) -> Response {
     let Some((name, gzip)) = site.find(uri.path().strip_prefix(BASE).unwrap_or_default()) else {
         let message = "this gateway's console has no such file; reload the page\n";
         return (StatusCode::NOT_FOUND, site.headers.clone(), message).into_response();
@@ -79,7 +79,7 @@ async fn serve(State(site): State<Arc<Site>>, uri: Uri, request: HeaderMap) -> R
     (headers, plain).into_response()
 }
 
-impl Site {
+impl EmbeddedFiles {
     /// Any path that is not a file's is one of the application's views, which `index.html` draws.
     fn find(&self, path: &str) -> Option<File> {
         let named = |path: &str| self.files.iter().find(|(name, _)| *name == path).copied();

@@ -7,11 +7,7 @@ use std::{process::Stdio, time::Duration};
 
 use anyhow::{Context, Result};
 use coppice_client::api::CreateSandbox;
-use coppice_tests::{
-    Settings,
-    fleet::{Fleet, FleetSpec},
-    within,
-};
+use coppice_tests::{Settings, within};
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines},
@@ -19,7 +15,7 @@ use tokio::{
     sync::Mutex,
 };
 
-use super::fleet::start_workers;
+use super::fleet::{start_without_workers, start_workers};
 use crate::{
     figure::{Measurement, Target},
     sampling::{Times, scaled},
@@ -57,14 +53,7 @@ fn python_driver(flavour: &str) -> Result<Command> {
 
 async fn measure(mut command: Command, baseline: &str) -> Result<Measurement> {
     let (count, call_rounds, many_rounds) = scaled((1000, 2000, 6), (50, 20, 1));
-    let spec = FleetSpec {
-        namespaced: false,
-        schedulers: 1,
-        workers: 0,
-        gateways: 1,
-        ..FleetSpec::default()
-    };
-    let fleet = Fleet::start(spec).await?;
+    let fleet = start_without_workers().await?;
     let (api, _simulated) = (fleet.api(), start_workers(&fleet, WORKERS, count).await?);
     let request = CreateSandbox::default();
     let creates = stream::iter(0..count).map(|_| api.create_sandbox(&request));

@@ -8,10 +8,7 @@ use coppice_client::{
     api::{CreateChildKey, CreateSandbox, SandboxFilter},
 };
 use coppice_simulated_workers::SimulatedWorkers;
-use coppice_tests::{
-    Settings,
-    fleet::{Fleet, FleetSpec},
-};
+use coppice_tests::{Settings, fleet::Fleet};
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines},
@@ -19,7 +16,7 @@ use tokio::{
     sync::Mutex,
 };
 
-use super::start_workers;
+use super::{start_without_workers, start_workers};
 use crate::{
     figure::{Figure, Measurement, Target},
     sampling::{Times, millis, scaled, timed},
@@ -33,9 +30,9 @@ const OLDEST: &str = "the-oldest";
 
 pub async fn first_page(_: &Servers) -> Result<Measurement> {
     let (many, rounds) = scaled((100_000, 30), (1000, 1));
-    let (large, small) = (Site::with(many).await?, Site::with(FEW).await?);
+    let (large, small) = (SizedCluster::with(many).await?, SizedCluster::with(FEW).await?);
     let browser = Mutex::new(Browser::start()?);
-    let load = async |site: &Site| browser.lock().await.time_first_page(site).await;
+    let load = async |site: &SizedCluster| browser.lock().await.time_first_page(site).await;
     let times =
         Times::interleave(rounds, async || load(&large).await, async || load(&small).await).await?;
     browser.into_inner().close().await?;
@@ -56,23 +53,16 @@ pub async fn first_page(_: &Servers) -> Result<Measurement> {
 }
 
 /// A cluster with a number of sandboxes, and a key for its console.
-struct Site {
+struct SizedCluster {
     api: Client,
     key: String,
     _simulated: SimulatedWorkers,
     fleet: Arc<Fleet>,
 }
 
-impl Site {
+impl SizedCluster {
     async fn with(count: usize) -> Result<Self> {
-        let spec = FleetSpec {
-            namespaced: false,
-            schedulers: 1,
-            workers: 0,
-            gateways: 1,
-            ..FleetSpec::default()
-        };
-        let fleet = Fleet::start(spec).await?;
+        let fleet = start_without_workers().await?;
         let (api, _simulated) = (fleet.api(), start_workers(&fleet, WORKERS, count).await?);
         let request = CreateSandbox::default().label("team", "evals");
         api.create_sandbox(&request.clone().name(OLDEST)).await?;
@@ -112,7 +102,7 @@ impl Browser {
         Ok(Self { script, times })
     }
 
-    async fn time_first_page(&mut self, site: &Site) -> Result<Duration> {
+    async fn time_first_page(&mut self, site: &SizedCluster) -> Result<Duration> {
         let stdin = self.script.stdin.as_mut().context("stdin is a pipe")?;
         stdin.write_all(format!("{} {}\n", site.fleet.url(), site.key).as_bytes()).await?;
         let line = self.times.next_line().await?.context("the browser's script has ended")?;

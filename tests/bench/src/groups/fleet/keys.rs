@@ -13,10 +13,10 @@ use coppice_client::{
 use coppice_mesh::Role;
 use coppice_proto::ApiKey;
 use coppice_simulated_workers::SimulatedWorkers;
-use coppice_tests::fleet::{Fleet, FleetSpec};
+use coppice_tests::fleet::Fleet;
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::start_workers;
+use super::{start_without_workers, start_workers};
 use crate::{
     figure::{Figure, Measurement, Target},
     sampling::{Times, millis, scaled, timed},
@@ -100,14 +100,7 @@ struct KeyedCluster {
 
 impl KeyedCluster {
     async fn start(room: usize) -> Result<Self> {
-        let spec = FleetSpec {
-            namespaced: false,
-            schedulers: 1,
-            workers: 0,
-            gateways: 1,
-            ..FleetSpec::default()
-        };
-        let fleet = Fleet::start(spec).await?;
+        let fleet = start_without_workers().await?;
         let (api, _simulated) = (fleet.api(), start_workers(&fleet, WORKERS, room).await?);
         let sandbox = api.create_sandbox(&CreateSandbox::default()).await?.id;
         let visitor = Client::new(fleet.url(), make_key(&api, &sandbox).await?.secret)?;

@@ -6,12 +6,23 @@ pub mod records;
 pub mod usage;
 pub mod webhook;
 
-use std::net::Ipv4Addr;
+use std::{net::Ipv4Addr, sync::Arc};
 
 use anyhow::Result;
 use coppice_simulated_workers::{SimulatedWorkers, SimulatedWorkersConfig};
 use coppice_storage::{Store, StoreConfig};
-use coppice_tests::{fleet::Fleet, within};
+use coppice_tests::{
+    fleet::{Fleet, FleetSpec},
+    within,
+};
+
+/// One scheduler and one gateway, on loopback.
+pub(super) async fn start_without_workers() -> Result<Arc<Fleet>> {
+    let (schedulers, workers, gateways) = (1, 0, 1);
+    let spec =
+        FleetSpec { namespaced: false, schedulers, workers, gateways, ..FleetSpec::default() };
+    Fleet::start(spec).await
+}
 
 /// Simulated workers for a fleet on loopback, with room for this many sandboxes twice over.
 pub(super) async fn start_workers(

@@ -12,12 +12,12 @@ use coppice_proto::{
     },
 };
 use coppice_simulated_workers::SimulatedWorkers;
-use coppice_tests::fleet::{Fleet, FleetSpec};
+use coppice_tests::fleet::Fleet;
 use futures::{StreamExt, TryStreamExt, stream};
 use rand::seq::IndexedRandom;
 use tonic::Request;
 
-use super::start_workers;
+use super::{start_without_workers, start_workers};
 use crate::{
     figure::{Figure, Measurement, Target},
     sampling::{Times, scaled, timed},
@@ -104,14 +104,7 @@ struct Record {
 
 impl Record {
     async fn empty(room: usize) -> Result<Self> {
-        let plan = FleetSpec {
-            namespaced: false,
-            schedulers: 1,
-            workers: 0,
-            gateways: 1,
-            ..FleetSpec::default()
-        };
-        let fleet = Fleet::start(plan).await?;
+        let fleet = start_without_workers().await?;
         // It would only add its own time to both sides, and its copy of the routes to the machine.
         fleet.all(Role::Gateway).next().context("a fleet has a gateway")?.stop().await?;
         let client = SchedulerClient::new(fleet.schedulers_for(Role::Gateway, "bench")?);

@@ -11,11 +11,9 @@ use coppice_mesh::Role;
 use coppice_proto::cluster::Size;
 use coppice_scheduler::usage::bench::{PastSandbox, UsageJournal};
 use coppice_storage::{ClusterKey, Store, StoreConfig};
-use coppice_tests::{
-    fleet::{Fleet, FleetSpec},
-    host::status_field,
-};
+use coppice_tests::{fleet::Fleet, host::status_field};
 
+use super::start_without_workers;
 use crate::{
     figure::{Figure, Measurement, Target, mib},
     sampling::{Times, scaled, timed},
@@ -28,14 +26,7 @@ const CUSTOMERS: u64 = 1000;
 
 pub async fn month_by_label(_: &Servers) -> Result<Measurement> {
     let (count, rounds) = (scaled(1_000_000, 20_000), scaled(9, 1));
-    let spec = FleetSpec {
-        namespaced: false,
-        schedulers: 1,
-        workers: 0,
-        gateways: 1,
-        ..FleetSpec::default()
-    };
-    let fleet = Fleet::start(spec).await?;
+    let fleet = start_without_workers().await?;
     let from_ms = Timestamp::now().unix_ms() - (DAYS + 1) * DAY_MS;
     let ran_ms = |number: u64| 1000 + number * 7919 % 600_000;
     let sandboxes = (0..count).map(|number| {
