@@ -50,11 +50,13 @@ pub fn run() -> Result<()> {
     })?;
     test("a path, with npm", |dir| {
         let mut install = cargo_install(dir, &["--path", &format!("{checkout}/cli")]);
+        install.arg("--target-dir").arg(workspace::target());
         install.env("PATH", Node::install()?.path()?).run()?;
         try_product(&dir.join("bin/coppice"), CONSOLE, |_| Ok(()))
     })?;
     test("git, without npm", |dir| {
-        // Nothing of the checkout's build serves a clone, and what is tested is the packaging.
+        // A clone cannot share the checkout's target directory, where Cargo may take another
+        // commit's generated code for current. A debug build is enough to test the packaging.
         let source = ["--debug", "--git", &format!("file://{checkout}"), "coppice"];
         cargo_install(dir, &source).env("NPM", dir.join("missing")).run()?;
         try_product(&dir.join("bin/coppice"), CONSOLE_ADVICE, |dev| {
@@ -80,11 +82,10 @@ fn unpack(dir: &Path) -> Result<PathBuf> {
     Ok(dir.join(release::NAME))
 }
 
-/// Runs outside the checkout as a user's would, but shares its compiled dependencies.
+/// Runs outside the checkout as a user's would.
 fn cargo_install(dir: &Path, source: &[&str]) -> Command {
     let mut install = cargo(&["install", "--locked"]);
-    install.current_dir(dir).args(source).arg("--root").arg(dir);
-    install.arg("--target-dir").arg(workspace::target()).env_remove(projects::CONSOLE_DIR);
+    install.current_dir(dir).args(source).arg("--root").arg(dir).env_remove(projects::CONSOLE_DIR);
     install
 }
 
